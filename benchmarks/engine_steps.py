@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 import quantkit as qk
 from quantkit.engine.builder import Recipe, start_build
+from quantkit.engine.calibrator import cached_calibrator
 from quantkit.engine.device import open_device
 from quantkit.engine.library import tensorrt
 from quantkit.engine.profile import timed_layers
@@ -39,8 +40,8 @@ class Files:
     def layers(self, label, batch):
         return self.out / f"{self.name}.{label}.b{batch}.layers.json"
 
-    def cache(self, batch):
-        return self.out / f"{self.name}.b{batch}.cache"
+    def cache(self):
+        return self.out / f"{self.name}.cache"
 
     def ranges(self):
         return self.out / f"{self.name}.entropy.json"
@@ -50,19 +51,22 @@ def describe():
     return {"tensorrt": tensorrt().name, "gpu": open_device().name}
 
 
-def build(files, label, path, batch, tactic_sources):
+def build(files, label, path, batch, tactic_sources, timing_cache=None):
     if files.engine(label, batch).exists():
         return {"reused": True}
     model = load_model(path)
     # Only what a model itself lists is pinned, so the others are as fast as under trtexec.
     pinned = recorded_fp32_nodes(model) or ()
     recipe = Recipe(model, path.name, "fp16" if label == "fp16" else "int8", pinned)
-    options = qk.BuildOptions(batch=batch, tactic_sources=tactic_sources)
+    options = qk.BuildOptions(batch=batch, tactic_sources=tactic_sources, timing_cache=timing_cache)
     start, result = time.perf_counter(), {"pinned": len(pinned)}
     with start_build(recipe, options) as job:
         if label == "implicit":
-            images = np.load(files.images("calib"))
-            calibrator = own_calibrator(images, files.cache(batch), batch, result)
+            if files.cache().exists():
+                calibrator = cached_calibrator(files.cache().read_bytes)
+            else:
+                images = np.load(files.images("calib"))
+                calibrator = own_calibrator(images, files.cache(), batch, result)
             job.config.int8_calibrator = calibrator
         files.engine(label, batch).write_bytes(job.run())
     return result | {"build_s": round(time.perf_counter() - start, 1)}
@@ -125,11 +129,11 @@ def entropy_ranges(files, path):
     return {}
 
 
-def compare_ranges(files, batch):
+def compare_ranges(files):
     """EntropyCalibrator's ranges over TensorRT's, for the tensors that both have."""
-    if not (files.ranges().exists() and files.cache(batch).exists()):
+    if not (files.ranges().exists() and files.cache().exists()):
         return {}
-    ours, theirs = json.loads(files.ranges().read_text()), qk.read_scales(files.cache(batch))
+    ours, theirs = json.loads(files.ranges().read_text()), qk.read_scales(files.cache())
     pairs = {name: [amax, theirs[name]] for name, amax in ours.items() if theirs.get(name)}
     ratios = np.array([a / b for a, b in pairs.values()] or [np.nan])
     return {

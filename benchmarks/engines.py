@@ -128,7 +128,7 @@ def measure_all(args, work, results):
             for label, values in measured.items():
                 results.add([name, "engines", label, batch], values)
                 print(row(name, label, batch, values), flush=True)
-        results.add([name, "ranges"], steps.compare_ranges(files, args.batches[0]))
+        results.add([name, "ranges"], steps.compare_ranges(files))
 
 
 def row(name, label, batch, values):
