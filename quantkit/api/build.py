@@ -13,7 +13,7 @@ from calibrators.base import Calibrator
 from calibrators.errors import QuantkitError
 from calibrators.scales import ScaleFileCalibrator, render_scales
 from quantkit.data.samples import Samples
-from quantkit.engine.builder import Recipe, check_options, start_build
+from quantkit.engine.builder import Build, Recipe, check_options, start_build
 from quantkit.engine.calibrator import cached_calibrator
 from quantkit.engine.device import open_device
 from quantkit.engine.library import tensorrt
@@ -95,7 +95,7 @@ def build_engine(
         plan = build.run()
         write_file(target, plan, inputs)
     seconds = time.perf_counter() - start
-    notes = _notes(recipe, options, build.fp32_count, build.ranges_set)
+    notes = _notes(recipe, options, build)
     name = tensorrt().name
     return BuiltEngine(target, precision, name, profiles, plan.nbytes, seconds, notes, calibration)
 
@@ -202,18 +202,23 @@ def _uncalibrated(model: ir.Model, path: Path, precision: str, samples: Samples 
     return Recipe(tidy(model, str(path)), str(path), precision, unsafe_in_fp16(path, samples))
 
 
-def _notes(recipe: Recipe, options: BuildOptions, fp32_count: int, ranges_set: int) -> list[str]:
+def _notes(recipe: Recipe, options: BuildOptions, build: Build) -> list[str]:
     notes = []
     if recipe.ranges is not None:
         notes.append(
-            f"Implicit INT8: {ranges_set} tensors have a range, and {len(recipe.float_nodes)} "
-            "layers are pinned to float. TensorRT chose the precision of the rest."
+            f"Implicit INT8: {build.ranges_set} tensors have a range, and "
+            f"{len(recipe.float_nodes)} layers are pinned to float. TensorRT chose for the rest."
         )
     elif options.implicit:
         notes.append(f"{tensorrt().name} has no implicit INT8, so the ranges went in as Q/DQ.")
-    if fp32_count:
+    if build.without_fp16:
+        notes.append(
+            f"All float layers are FP32: {tensorrt().name} cannot keep just the {build.fp32_count} "
+            "nodes that are unsafe in FP16."
+        )
+    elif build.fp32_count:
         reason = "unsafe" if recipe.fp32_nodes is not None else "of a kind that may overflow"
-        notes.append(f"Nodes kept in FP32 as {reason} in FP16: {fp32_count}.")
+        notes.append(f"Nodes kept in FP32 as {reason} in FP16: {build.fp32_count}.")
     if recipe.precision == "fp16" and recipe.fp32_nodes is None:
         notes.append(
             "No values were observed. To find overflows, add --precision fp16 --images DIR."

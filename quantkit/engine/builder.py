@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
 from calibrators.errors import QuantkitError
+from quantkit.engine.bounded_norms import bound_norms
 from quantkit.engine.config import load_timing_cache, make_config, save_timing_cache
 from quantkit.engine.library import brief, tensorrt
 from quantkit.engine.options import BuildOptions
@@ -69,27 +71,47 @@ class Build:
         self.network = trt.network(self.builder, strongly_typed=not trt.weakly_typed)
         self._parser = trt.module.OnnxParser(self.network, trt.log)  # owns the weights
         self.ranges_set = 0
+        self.without_fp16 = False  # whether that was the only way to keep the unsafe nodes FP32
 
         batched = _batched_outputs(recipe.model)
         self._resized = bool(set_input_shapes(recipe.model, self.profiles))
-        model, fp32 = self._readable_model()
-        self.fp32_count = sum(node.op_type != "Constant" for node in fp32)
+        model, self._fp32 = self._readable_model()
+        self._fp16 = {node for node in model.graph if node.name in recipe.float_nodes} - self._fp32
+        self.fp32_count = sum(node.op_type != "Constant" for node in self._fp32)
         self._parse(model, scratch)
         self._check_batch(batched)
         self._add_profiles()
         if trt.weakly_typed and recipe.precision != "fp32":
-            self._set_precision(model, fp32)
+            self._set_precision(model)
 
     def run(self) -> memoryview:
-        trt, cache_path = self._trt, self._options.timing_cache
-        trt.log.errors.clear()
+        cache_path = self._options.timing_cache
+        self._trt.log.errors.clear()
         self._cache = cache_path and load_timing_cache(self.config, cache_path)
-        plan = self.builder.build_serialized_network(self.network, self.config)
-        if plan is None:
-            raise trt.failure(f"{trt.name} cannot build {self._recipe.name}", self._advice())
+        plan = self._build()
+        if self._pins_ignored(plan):
+            self.without_fp16 = True
+            self.config.clear_flag(self._trt.module.BuilderFlag.FP16)
+            self._layers.pin_fp32(self._fp16)
+            plan = self._build()
         if cache_path:
             save_timing_cache(self.config, cache_path)
         return memoryview(plan)
+
+    def _build(self) -> Any:
+        trt = self._trt
+        plan = self.builder.build_serialized_network(self.network, self.config)
+        if plan is None:
+            raise trt.failure(f"{trt.name} cannot build {self._recipe.name}", self._advice())
+        return plan
+
+    def _pins_ignored(self, plan: Any) -> bool:
+        """Pins that were only a guess are not worth the loss of FP16."""
+        if self._trt.obeys_all_pins or not self._fp32 or self._recipe.fp32_nodes is None:
+            return False
+        runtime = self._trt.runtime()
+        dump = self._trt.layers_of(runtime.deserialize_cuda_engine(plan))
+        return self._layers.may_be_unpinned(self._fp32, dump)
 
     def _readable_model(self) -> tuple[ir.Model, set[ir.Node]]:
         """The model as this parser needs it, and its nodes that stay FP32."""
@@ -104,6 +126,8 @@ class Build:
         if mixed and not self._trt.weakly_typed and not is_fp16(model):
             model = to_fp16(model, recipe.fp32_nodes)
         state_kernel_shapes(model)
+        if not self._trt.obeys_all_pins:
+            bound_norms(model, fp32)
         spell_out(model, self._parser.supports_operator, fp32)
         if not self._trt.reads_axes_inputs:
             axes_as_attributes(model)
@@ -153,18 +177,17 @@ class Build:
                 profile.set_shape(name, *bounds[name])
             self.config.add_optimization_profile(profile)
 
-    def _set_precision(self, model: ir.Model, fp32: set[ir.Node]) -> None:
+    def _set_precision(self, model: ir.Model) -> None:
         recipe, flags = self._recipe, self._trt.module.BuilderFlag
         self.config.set_flag(flags.FP16)
         if recipe.precision == "int8":
             self.config.set_flag(flags.INT8)
-        fp16 = {node for node in model.graph if node.name in recipe.float_nodes} - fp32
-        layers = Layers(self.network, model)
+        self._layers = layers = Layers(self.network, model)
         if recipe.ranges is not None:
             self.ranges_set = layers.set_ranges(recipe.ranges)
-        if fp32 or fp16:
-            layers.pin_fp16(fp16)
-            layers.pin_fp32(fp32)
+        if self._fp32 or self._fp16:
+            layers.pin_fp16(self._fp16)
+            layers.pin_fp32(self._fp32)
             self.config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrators.errors import QuantkitError
+from quantkit.engine.dumps import Dump, parse_layers
 from quantkit.files import PathLike
 
 _INSTALL = (
@@ -31,6 +32,8 @@ class TensorRT:
         self.name = f"{'TensorRT-RTX' if self.portable else 'TensorRT'} {module.__version__}"
         self.weakly_typed = hasattr(module.BuilderFlag, "FP16")
         self.has_implicit_int8 = hasattr(module, "IInt8EntropyCalibrator2")
+        # Before that layer came, pins were ignored inside a layer that Myelin compiles.
+        self.obeys_all_pins = hasattr(module, "INormalizationLayer")
         self.reads_axes_inputs = hasattr(module, "ISqueezeLayer")
         if not hasattr(module.IExecutionContext, "execute_async_v3"):
             raise QuantkitError(f"{self.name} is too old. Install version 8.5 or newer.")
@@ -49,6 +52,14 @@ class TensorRT:
         flags = self.module.NetworkDefinitionCreationFlag.__members__
         wanted = "STRONGLY_TYPED" if strongly_typed else "EXPLICIT_BATCH"
         return builder.create_network(1 << int(flags[wanted]) if wanted in flags else 0)
+
+    def layers_of(self, engine: Any, context: Any = None) -> Dump:
+        """A `context` gives real sizes in place of -1."""
+        inspector = engine.create_engine_inspector()
+        if context is not None:
+            inspector.execution_context = context
+        text = inspector.get_engine_information(self.module.LayerInformationFormat.JSON)
+        return parse_layers(text, "the engine")
 
     def member(self, enum: str, name: str, option: str) -> Any:
         """The value `name` of one of TensorRT's enumerations, which `option` asked for."""

@@ -1,11 +1,13 @@
 """Precision on a weakly typed network: pinned layers and dynamic ranges."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
+from quantkit.engine.dumps import Dump
 from quantkit.engine.library import tensorrt
 
 _UNPINNED = {"QUANTIZE", "DEQUANTIZE", "SHAPE", "IDENTITY", "CAST"}
@@ -33,9 +35,19 @@ class Layers:
                     layer.set_output_type(index, fp32)
 
     def pin_fp16(self, nodes: Collection[ir.Node]) -> None:
-        for layer in self._float_layers(nodes):
-            if layer.type.name not in ("SHUFFLE", "CONSTANT"):
-                layer.precision = tensorrt().module.DataType.HALF
+        for layer in self._computing(nodes):
+            layer.precision = tensorrt().module.DataType.HALF
+
+    def may_be_unpinned(self, nodes: Collection[ir.Node], engine: Dump) -> bool:
+        """Whether Myelin, which does not name what it compiles, may run one of these in FP16."""
+        compiled = [layer for layer in engine.layers if layer.type == "Myelin"]
+        ends = (tensor for layer in compiled for tensor in (*layer.inputs, *layer.outputs))
+        if not any(tensor.precision == "FP16" for tensor in ends):
+            return False
+        # A fused layer's name holds those of its parts.
+        names = "\n".join(layer.name for layer in engine.layers if layer.type != "Myelin")
+        patterns = (rf"(?<![^ (\n]){re.escape(x.name)}(?![^ ),\n])" for x in self._computing(nodes))
+        return not all(re.search(pattern, names) for pattern in patterns)
 
     def set_ranges(self, ranges: Mapping[str, float]) -> int:
         """Give each tensor its range, and return how many have one."""
@@ -54,6 +66,9 @@ class Layers:
             for tensor in tensors
             if tensor.name in known and _is_float(tensor)
         )
+
+    def _computing(self, nodes: Collection[ir.Node]) -> Iterator[Any]:
+        return (x for x in self._float_layers(nodes) if x.type.name not in ("SHUFFLE", "CONSTANT"))
 
     def _float_layers(self, nodes: Collection[ir.Node]) -> Iterator[Any]:
         for layer in (layer for node in nodes for layer in self.of(node)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrators.errors import QuantkitError
-from quantkit.engine.dumps import Dump, parse_layers
+from quantkit.engine.dumps import Dump
 from quantkit.engine.execution import Execution
 from quantkit.engine.library import tensorrt
 from quantkit.engine.shapes import parse_shapes, spell
@@ -86,11 +86,8 @@ class Timer:
 
     def layers(self) -> Dump:
         execution = self._execution
-        inspector = execution.engine.create_engine_inspector()
-        if any(None in spec.shape for spec in execution.inputs):
-            inspector.execution_context = execution.context  # for real sizes in place of -1
-        text = inspector.get_engine_information(tensorrt().module.LayerInformationFormat.JSON)
-        return parse_layers(text, str(execution.path))
+        dynamic = any(None in spec.shape for spec in execution.inputs)
+        return tensorrt().layers_of(execution.engine, execution.context if dynamic else None)
 
     def _load(self) -> None:
         self._execution.load(self._feed, self._profile)

@@ -105,6 +105,13 @@ def test_samples_keep_an_overflowing_convolution_right(build):
     assert error(build(proto, [x], precision="fp16", batch=2).path, proto, x=x) < 0.01
 
 
+@pytest.mark.parametrize(("first", "second"), [(500, 1), (1, 100_000)])
+def test_a_transformer_that_overflows_fp16_is_right(build, first, second):
+    """First in a normalisation's squares, then in a tensor itself."""
+    proto, x = tiny.attention(first, second), tiny.normal(4, 16, 64)
+    assert error(build(proto, [x], precision="fp16").path, proto, x=x) < 0.02
+
+
 def test_ops_that_old_parsers_lack(build):
     proto = tiny.newer_ops()
     assert error(build(proto).path, proto, x=tiny.normal(1, 8, 64, scale=1000)) < 0.01

@@ -104,6 +104,29 @@ def spelled_layer_norm():
     )
 
 
+def attention(first=1.0, second=1.0):
+    """Enough of a transformer for TensorRT to compile it as one layer."""
+    return model(
+        """(float[4,16,64] x) => (float[4,16,64] y) {
+            h = MatMul(x, w1)
+            n = LayerNormalization(h, gain)
+            keys = Transpose<perm=[0,2,1]>(n)
+            scores = MatMul(n, keys)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, n)
+            wide = MatMul(mixed, w2)
+            gate = Erf(wide)
+            gated = Mul(wide, gate)
+            y = MatMul(gated, w3)
+        }""",
+        opset=17,
+        w1=normal(64, 64, scale=first / 8),
+        w2=normal(64, 64, scale=second / 8, seed=1),
+        w3=normal(64, 64, scale=1 / 8 / second**0.5, seed=2),
+        gain=normal(64, scale=0.5),
+    )
+
+
 def overflowing_cnn():
     """On inputs near 1000 its middle overflows FP16, which only samples can show."""
     return model(
