@@ -33,6 +33,7 @@ from quantkit.observe.measure import measure_shapes
 from quantkit.observe.observation import Observation, Watch
 from quantkit.refine.fit import fit, widen
 from quantkit.refine.freedoms import freedoms
+from quantkit.refine.kernels import fit_kernels, kernel_inputs
 from quantkit.refine.refinement import Refinement
 
 if TYPE_CHECKING:
@@ -75,12 +76,12 @@ def calibrate(
     ranges = shared(graph, plan, calibrated(needed, seen.statistics, method), given)
     fp32_nodes = unsafe_nodes(graph, seen.magnitudes) if job else origin.fp32_nodes
     if job and refining:
-        refinement = Refinement(
-            graph, plan, shapes, free, fit(graph, plan, shapes, seen, free, ranges)
-        )
+        fitted = fit(graph, plan, shapes, seen, free, ranges)
+        kernels = fit_kernels(graph, plan, shapes, seen, ranges) if free else []
+        refinement = Refinement(graph, plan, shapes, free, fitted, kernels)
         seen = replace(seen, windows={})  # the bulk of the memory
         result = refinement.mix(job.fitting, job.device, job.excess if job.target else None)
-        del refinement  # a copy of the weights, which the closing check has no room for
+        del refinement, fitted, kernels  # the closing check has no room for these weights
     else:
         result = with_qdq(graph.clone(), plan, ranges)
 
@@ -124,6 +125,9 @@ def _observe(job: Job, plan: Plan, refining: bool) -> Observation:
     watch = Watch(worth_watching(graph, job.shapes), list(plan.reads))
     if refining:
         watch = widen(watch, graph, plan, job.shapes, job.fitting)
+        inputs = dict.fromkeys(kernel_inputs(graph, plan).values(), 1)
+        histograms, channels = [*watch.histograms, *inputs], {**watch.channels, **inputs}
+        watch = replace(watch, histograms=histograms, channels=channels)
     elif job.options.every_tensor:
         watch = replace(watch, histograms=job.shapes.floats)
     return job.observe(graph, watch)

@@ -13,6 +13,7 @@ from quantkit.graph.shapes import Shapes
 Read = tuple[str, int]  # a node's name and one of its inputs
 POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Mish"}
+_LONGEST_EXCITATION = 24  # nodes
 
 
 def place(model: ir.Model, shapes: Shapes, int8: Collection[str]) -> dict[str, list[Read]]:
@@ -26,7 +27,9 @@ def place(model: ir.Model, shapes: Shapes, int8: Collection[str]) -> dict[str, l
         elif kind(node) == "Add":
             indices = _skip_input(node, shapes, int8, depth)
         elif kind(node) in POOLS and len(shapes.of(node.inputs[0])) > 3:
-            indices = [0] if _is_pooled_in_int8(node, int8) else []
+            indices = [0] if _is_pooled_in_int8(node, shapes, int8) else []
+        elif _is_gated_in_int8(node, shapes, int8):
+            indices = [0, 1]
         else:
             continue
         for index in indices:
@@ -100,10 +103,48 @@ def _from_int8_conv(value: ir.Value, int8: Collection[str], steps: int = 3) -> b
     return fuses and any(_from_int8_conv(v, int8, steps - 1) for v in variables(node))
 
 
-def _is_pooled_in_int8(pool: ir.Node, int8: Collection[str]) -> bool:
+def gate_of(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value] | None:
+    """The feature map and its gate, if `node` multiplies each channel by a computed factor."""
+    if kind(node) != "Mul" or len(variables(node)) != 2:
+        return None
+    gate, features = sorted(variables(node), key=shapes.size)
+    shape = shapes.of(features)
+    fits = len(shape) > 3 and shapes.of(gate) == (*shape[:2], *[1] * (len(shape) - 2)) != shape
+    return (features, gate) if fits else None
+
+
+def excitation_layers(model: ir.Model, shapes: Shapes) -> set[ir.Node]:
+    """The convolutions of squeeze-and-excite blocks: from a feature map's pool to its gate."""
+    found: set[ir.Node] = set()
+    for features, gate in filter(None, (gate_of(node, shapes) for node in model.graph)):
+        path: set[ir.Node] = set()
+        waiting = [gate]
+        while waiting and len(path) < _LONGEST_EXCITATION:
+            node = waiting.pop().producer()
+            if node is None or (kind(node) in POOLS and node.inputs[0] is not features):
+                break
+            if kind(node) not in POOLS and node not in path:
+                path.add(node)
+                waiting += variables(node)
+            if not waiting:
+                found.update(node for node in path if kind(node) == "Conv")
+    return found
+
+
+def _is_gated_in_int8(node: ir.Node, shapes: Shapes, int8: Collection[str]) -> bool:
+    """A float gate would make the depthwise layer before it float too."""
+    inputs = gate_of(node, shapes)
+    from_int8 = inputs is not None and _from_int8_conv(inputs[0], int8)
+    return from_int8 and _reaches_int8(node.outputs[0], int8)
+
+
+def _is_pooled_in_int8(pool: ir.Node, shapes: Shapes, int8: Collection[str]) -> bool:
     source = operand(pool, 0)
     if not _from_int8_conv(source, int8):
         return False
-    if len(source.uses()) > 1 and not any(use.node.name in int8 for use in source.uses()):
-        return False  # as in squeeze-and-excite: the other reader keeps it float anyway
+    others = [use.node for use in source.uses() if use.node is not pool]
+    if any(_is_gated_in_int8(node, shapes, int8) for node in others):
+        return True
+    if others and not any(node.name in int8 for node in others):
+        return False  # another reader keeps it float anyway
     return _reaches_int8(pool.outputs[0], int8)

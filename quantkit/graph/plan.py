@@ -11,7 +11,7 @@ import onnx_ir as ir
 from calibrators.errors import QuantkitError
 from quantkit.graph.edit import constant, kind, name_of, variables
 from quantkit.graph.layers import Layer, is_weighted, layer_of
-from quantkit.graph.placement import Read, follows_last_pool, place
+from quantkit.graph.placement import Read, excitation_layers, follows_last_pool, place
 from quantkit.graph.propagate import origin
 from quantkit.graph.shapes import Shapes
 
@@ -68,6 +68,8 @@ def make_plan(
     vectors = {node for node in nodes if _is_matrix_vector(node, shapes)}
     if sum(macs[node] for node in vectors) > sum(macs.values()) / 2:
         vectors = set()
+    # Float, they would need a change of layout on each side, which takes longer than they do.
+    vectors -= excitation_layers(model, shapes)
     layers = []
     for node in nodes:
         source = name_of(variables(node)[0])

@@ -1,6 +1,6 @@
 """How a model is quantized, told in the float model's own names and units."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,10 @@ class Grid:
     def centres(self) -> np.ndarray:
         return np.zeros(1, np.float32) if self.offsets is None else self.offsets
 
+    @property
+    def is_plain(self) -> bool:
+        return self.factors is None and self.offsets is None
+
     def snap(self, values: np.ndarray) -> np.ndarray:
         """The nearest levels, for `values` with their channels last."""
         levels = (values - self.centres) / self.steps
@@ -52,3 +56,17 @@ class Quantization:
     reads: Mapping[str, Sequence[Read]]
     grids: Mapping[str, Grid]
     layers: Mapping[str, Rounded]
+
+    def of(self, tensors: Collection[str]) -> "Quantization":
+        """These tensors, and the layers that read them."""
+        reads = {tensor: self.reads[tensor] for tensor in tensors}
+        readers = (name for uses in reads.values() for name, _ in uses if name in self.layers)
+        layers = {name: self.layers[name] for name in readers}
+        return Quantization(reads, {tensor: self.grids[tensor] for tensor in tensors}, layers)
+
+    def __or__(self, other: "Quantization") -> "Quantization":
+        return Quantization(
+            {**self.reads, **other.reads},
+            {**self.grids, **other.grids},
+            {**self.layers, **other.layers},
+        )

@@ -3,27 +3,47 @@
 The unit is the time to move one byte, for one sample of a large batch. Only ratios are used.
 """
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
-from quantkit.graph.edit import Editor, name_of
+from quantkit.graph.edit import Editor, name_of, operand
 from quantkit.graph.placement import follows_last_pool
 from quantkit.graph.plan import Plan
+from quantkit.graph.propagate import origin
 from quantkit.graph.shapes import Shapes
 
 _MACS_PER_BYTE = 150  # in INT8; FP16 does half the multiply-adds and moves twice the bytes
 _LAUNCH = 300_000  # a kernel's fixed cost
 
 
-def float_penalties(model: ir.Model, plan: Plan, shapes: Shapes) -> dict[str, float]:
-    """For each quantized tensor, the share of the engine's time that leaving it float adds."""
+def kernel_penalties(
+    model: ir.Model, plan: Plan, shapes: Shapes, inputs: Mapping[str, str]
+) -> dict[str, float]:
+    """The share of time that a pointwise kernel adds before each tensor, given its INT8 input."""
     editor = Editor(model)
+    _, total = _times(editor, plan, shapes)
+    return {
+        tensor: (shapes.size(editor.values[tensor]) * (2 if source else 8) + _LAUNCH / 3) / total
+        for tensor, source in inputs.items()
+    }
+
+
+def _times(editor: Editor, plan: Plan, shapes: Shapes) -> tuple[dict[str, float], float]:
+    """Of each layer in INT8, and of the whole."""
     times = {}
     for layer in plan.layers:
         moved = shapes.size(editor.values[layer.input]) + shapes.size(
             editor.nodes[layer.name].outputs[0]
         )
         times[layer.name] = max(layer.macs / _MACS_PER_BYTE, moved)  # depthwise layers: `moved`
-    total = sum(times[x.name] * (1 if x.int8 else 2) + _LAUNCH for x in plan.layers)
+    return times, sum(times[x.name] * (1 if x.int8 else 2) + _LAUNCH for x in plan.layers)
+
+
+def float_penalties(model: ir.Model, plan: Plan, shapes: Shapes) -> dict[str, float]:
+    """For each quantized tensor, the share of the engine's time that leaving it float adds."""
+    editor = Editor(model)
+    times, total = _times(editor, plan, shapes)
     penalties = {}
     for tensor, reads in plan.reads.items():
         nodes = [editor.nodes[name] for name, _ in reads]
@@ -31,9 +51,13 @@ def float_penalties(model: ir.Model, plan: Plan, shapes: Shapes) -> dict[str, fl
         # Between INT8 convolutions, a float one needs its input and its output in another layout.
         # A MatMul's neighbours are float already.
         reformatted = [node.outputs[0] for node in nodes if node.op_type not in ("MatMul", "Gemm")]
-        if reformatted or follows_last_pool(editor.values[tensor]):
-            values = [editor.values[tensor], *(reformatted or nodes[0].outputs)]
-            extra += sum(2 * shapes.size(value) + _LAUNCH / 2 for value in values)
+        value = editor.values[tensor]
+        if (pool := origin(value)) and follows_last_pool(value):
+            value, reformatted = operand(pool, 0), reformatted or [nodes[0].outputs[0]]
+        if reformatted:
+            # The layer before then writes FP32, and its activation or residual sum comes apart.
+            values = [value, value, value, *reformatted]
+            extra += sum(3 * shapes.size(value) + _LAUNCH / 2 for value in values)
         else:
             extra /= 2  # and in float, it needs no Q before it
         penalties[tensor] = extra / total

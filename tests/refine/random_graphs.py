@@ -73,6 +73,10 @@ class Composer:
         gate = self.op("Sigmoid", self.conv(self.op("GlobalAveragePool", x)))
         return self.plain(self.op("Mul", *self.pick((x, gate), (gate, x))))
 
+    def inverted(self, x):
+        """EfficientNet's block: its gate reads an activation that its pool reads too."""
+        return self.excite(self.activation(self.conv(self.plain(x))))
+
     def pool(self, x):
         op = self.pick("MaxPool", "AveragePool")
         return self.op(f"{op}<kernel_shape=[3,3], pads=[1,1,1,1]>", x)
@@ -135,7 +139,7 @@ class Composer:
 
     def compose(self):
         images = self.plain, self.residual, self.residual, self.excite, self.pool, self.concat
-        x = self.stack(self.plain("x"), *images, self.upsample, self.batch_norm)
+        x = self.stack(self.plain("x"), *images, self.inverted, self.upsample, self.batch_norm)
         ending = self.pick("map", "tokens", "classes")
         if ending == "map":
             x = self.conv(x)
