@@ -47,7 +47,7 @@ class Freedom:
     extra_add: bool = False  # offsets cost an Add
     top: float = np.inf  # no level may lie above this
     kernels: tuple[str, ...] = ()  # the activations that each become a kernel for these ops
-    gated: bool = False  # a gate reads it, and may weigh its channels in any way
+    gated: bool = False  # an activation that a gate reads
     restored: bool = False  # ops after DQ take the offsets and factors out again
 
     @property
@@ -109,7 +109,7 @@ def freedoms(
         removed = (group and group.clip) or (path and path.relu)
         top = ceiling(editor.nodes[removed]) if removed else None
         path = None if extra_add else path
-        gated = not kernels and any(gates_activation(n, plan, shapes) is value for n in readers)
+        gated = any(gates_activation(n, plan, shapes) is value for n in readers)
         found[tensor] = Freedom(
             axis, group, path, extra_mul, extra_add, top or np.inf, kernels, gated
         )

@@ -121,8 +121,6 @@ class _Fit:
         self.variance = values.var(axis=0) if len(values) > 1 else self.reach[0] ** 2 / 16
         self.busy = (values != 0).mean(axis=0) if len(values) > 1 else 1.0  # zeros round exactly
         self.influence = np.full(self.reach.shape[1], 0.0 if readers else 1.0)
-        if self.evidence.freedom.gated:  # the gate turns large channels down
-            self.influence /= self.variance + 0.1 * np.median(self.variance) + 1e-30
         self.largest_weights = []
         for layer in readers:
             matrix = layer.matrix
@@ -138,7 +136,9 @@ class _Fit:
         A channel's highest peak meets `unseen`, the factors fitted without it, as new samples will.
         """
         evidence = self.evidence
-        tops = (self.reach[0] / factors).max() * _RANGES
+        # What a gate makes of a clipped peak is not known here, and few samples would show it.
+        shares = _RANGES[_RANGES >= 1] if evidence.freedom.gated else _RANGES
+        tops = (self.reach[0] / factors).max() * shares
         if evidence.amax is not None:
             tops = np.array([self.reach.max() if self.anchor.any() else evidence.amax])
         tops = np.minimum(tops, evidence.freedom.top)
