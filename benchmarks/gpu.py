@@ -21,6 +21,8 @@ from timed import timed
 import quantkit as qk
 
 BATCH = 32
+DEVICES = ("cpu", "cuda")
+MODES = {"entropy": ["--fast", "--method", "entropy"], "default": []}
 
 
 def tensorrt_ranges(name, models, folder):
@@ -56,20 +58,22 @@ def compare(args, scratch):
 
     calibrate = [sys.executable, "-m", "quantkit", "calibrate", args.models / f"{args.name}.onnx"]
     calibrate += MODELS[args.name].options(folder)
-    for mode, options in (("entropy", ["--fast", "--method", "entropy"]), ("default", [])):
-        paths = {device: scratch / f"{mode}.{device}.onnx" for device in ("cpu", "cuda")}
-        done = [
-            run(f"{mode} {device}", [*calibrate, *options, "--device", device, "-o", path])
-            for device, path in paths.items()
-        ]
-        if all(done):
-            cpu, cuda = map(qk.read_scales, paths.values())
-            apart = np.array([abs(cuda[name] / cpu[name] - 1) for name in cpu if name in cuda])
-            row = {"tensors": len(apart), "over_1%": int(sum(apart > 0.01)), "worst": apart.max()}
-            print(json.dumps({"ranges": mode, **row}), flush=True)
+    done = {
+        (mode, device): run(
+            f"{mode} {device}",
+            [*calibrate, *options, "--device", device, "-o", scratch / f"{mode}.{device}.onnx"],
+        )
+        for device in DEVICES
+        for mode, options in MODES.items()
+    }
     if args.tensorrt_python:
         own = ["--models", args.models, "--calib", folder, "--tensorrt"]
         run("tensorrt", [args.tensorrt_python, __file__, args.name, *own])
+    for mode in (mode for mode in MODES if all(done[mode, device] for device in DEVICES)):
+        cpu, cuda = (qk.read_scales(scratch / f"{mode}.{device}.onnx") for device in DEVICES)
+        apart = np.array([abs(cuda[name] / cpu[name] - 1) for name in cpu if name in cuda])
+        row = {"tensors": len(apart), "over_1%": int(sum(apart > 0.01)), "worst": apart.max()}
+        print(json.dumps({"ranges": mode, **row}), flush=True)
 
 
 def main():

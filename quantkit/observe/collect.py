@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from calibrators.errors import QuantkitError
 from calibrators.statistics import Statistics, TensorStatistics
 from quantkit.data.samples import SampleSet
+from quantkit.graph.io import input_specs
 from quantkit.graph.shapes import Shapes
-from quantkit.observe.batches import batches
+from quantkit.observe.batches import batches, gpu_batch
 from quantkit.observe.measure import measure_shapes
 from quantkit.observe.observation import Observation, Peaks, Watch
 from quantkit.observe.session import Session
@@ -31,12 +33,14 @@ def observe(
     device: str,
     scheduler: str | None = None,
 ) -> Observation:
-    observer = _Observer(model, shapes, watch, name, device)
+    size = 1 if device == "cpu" else gpu_batch(input_specs(model), shapes, samples)
+    observer = _batched(model, shapes, watch, samples, name, device, size)
+    observer = observer or _Observer(model, shapes, watch, name, device)
+    batch = observer.batch
     if scheduler is not None:
-        shards = map_shards(observer.observe_shard, samples, shapes.batch, scheduler, "Observing")
+        shards = map_shards(observer.observe_shard, samples, batch, scheduler, "Observing")
         return sum(shards, Observation())
-    size = shapes.batch * min(_CHUNK, math.ceil(len(samples) / shapes.batch / cores()))
-    chunks = batches(len(samples), size)
+    chunks = batches(len(samples), batch * min(_CHUNK, math.ceil(len(samples) / batch / cores())))
     results = ordered_map(observer.observe, map(samples.select, chunks))
     return sum(track(results, "Observing", len(chunks)), Observation())
 
@@ -48,6 +52,31 @@ def tensor_statistics(
     shapes = measure_shapes(model, samples, "the model")
     watch = Watch(histograms=list(names))
     return observe(model, shapes, watch, samples, "the model", device).statistics
+
+
+def _batched(
+    model: ir.Model,
+    single: Shapes,
+    watch: Watch,
+    samples: SampleSet,
+    name: str,
+    device: str,
+    size: int,
+) -> "_Observer | None":
+    """An observer of `size` samples at a time, if every counted tensor has a row for each."""
+    if size == 1:
+        return None
+    try:
+        shapes = measure_shapes(model, samples, name, size, device)
+        for tensor in watch.histograms:
+            one = single.dims.get(tensor, ())
+            if one[:1] != (1,) or shapes.dims.get(tensor) != (size, *one[1:]):
+                return None
+        observer = _Observer(model, shapes, watch, name, device)
+        observer.observe(samples.select([0]))
+    except QuantkitError:  # many exports declare a free batch and then assume 1; or memory ran out
+        return None
+    return observer
 
 
 class _Observer:

@@ -12,9 +12,11 @@ from quantkit.observe.session import Session
 from quantkit.runner import fixed_batch
 
 
-def measure_shapes(model: ir.Model, samples: SampleSet, name: str) -> Shapes:
+def measure_shapes(
+    model: ir.Model, samples: SampleSet, name: str, batch: int = 1, device: str = "cpu"
+) -> Shapes:
     """By inference where that reaches, and by running the first sample for the rest."""
-    feed = samples.batch([0], fixed_batch(input_specs(model)) or 1)
+    feed = samples.batch([0], fixed_batch(input_specs(model)) or batch)
     shapes = infer_shapes(model, {name: array.shape for name, array in feed.items()})
     unknown = [name for name in shapes.floats if name not in shapes.dims]
     if not unknown:
@@ -22,6 +24,6 @@ def measure_shapes(model: ir.Model, samples: SampleSet, name: str) -> Shapes:
     part = Part.whole(model)
     probes = {tensor: part.op("Shape", tensor) for tensor in unknown}
     part.give(probes.values())
-    outputs = Session(part, name, optimize=False).run(feed)
+    outputs = Session(part, name, device, optimize=False).run(feed)
     measured = {tensor: tuple(outputs[probe].tolist()) for tensor, probe in probes.items()}
     return replace(shapes, dims=shapes.dims | measured)

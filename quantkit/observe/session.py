@@ -1,7 +1,9 @@
 """ONNX Runtime sessions for a model in memory, or for a part of one."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from quantkit.observe.device import providers, resolve
 from quantkit.runner import Tensors, TensorSpec
 
 _MOST_OPTIMIZED = 30_000  # nodes; ONNX Runtime's optimizer takes time quadratic in their number
+_GPU_RUNS = threading.BoundedSemaphore(4)  # more at once are no faster, and each takes memory
 
 
 class Session:
@@ -65,7 +68,8 @@ class Session:
     def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
         """Run one batch. Entries of `feed` that the model does not read are ignored."""
         try:
-            outputs = self._session.run(None, {name: feed[name] for name in self.input_names})
+            with self._turn():
+                outputs = self._session.run(None, {name: feed[name] for name in self.input_names})
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(x))}" for name, x in list(feed.items())[:4])
             raise QuantkitError(
@@ -73,6 +77,9 @@ class Session:
                 "Check that the samples have a shape that the model takes."
             ) from None
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._recipe[2] == "cpu" else _GPU_RUNS
 
 
 class OnnxRunner(Session):

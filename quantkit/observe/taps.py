@@ -82,9 +82,8 @@ class Taps:
         tokens = self._as_tokens(value) if name in self._histograms else ""
         # Padding must not set a range, but it can overflow FP16 like anything else.
         if name in self._magnitudes and (tokens or name not in self._histograms):
-            flat = part.op("Reshape", name, [-1])
             self.ranked.append(name)
-            self._extremes += [part.reduce(op, flat, [0], 1) for op in _EXTREMES]
+            self._extremes += [self._overall(op, name) for op in _EXTREMES]
         if name not in self._histograms:
             return
         if tokens:
@@ -105,10 +104,14 @@ class Taps:
         positions = self._spread(self._strata, [COUNTED], self._dimension(flat, 1))
         self.counted[name] = (
             part.op("Gather", flat, positions, axis=1),
-            part.reduce("ReduceMin", low, [1]),
-            part.reduce("ReduceMax", high, [1]),
-            part.reduce("ReduceSum", flat, [1]),  # the one reduction that is sure to keep a NaN
+            self._overall("ReduceMin", low),
+            self._overall("ReduceMax", high),
+            self._overall("ReduceSum", flat),  # the one reduction that is sure to keep a NaN
         )
+
+    def _overall(self, op: str, name: str) -> str:
+        """Over all values: on a GPU, a few long rows take hundreds of times as long."""
+        return self.part.reduce(op, self.part.op("Reshape", name, [-1]), [0], 1)
 
     def _as_tokens(self, value: ir.Value) -> str:
         """The tensor as [sample, token, channel], if it has a row for each token of the mask."""

@@ -14,7 +14,7 @@ from quantkit.graph.plan import Plan
 from quantkit.graph.quantization import Grid, Quantization, Rounded
 from quantkit.graph.shapes import Shapes
 from quantkit.observe.observation import Observation, Watch, Window
-from quantkit.parallel import ordered_map
+from quantkit.parallel import cores, ordered_map
 from quantkit.progress import track
 from quantkit.refine.freedoms import Freedom, channel_axes
 from quantkit.refine.grids import Evidence, choose_grids
@@ -22,6 +22,7 @@ from quantkit.refine.rounding import round_layer
 from quantkit.refine.windows import window_of, windows_to_draw
 
 _WINDOW_SAMPLES = 128  # more would not improve the rounding
+_MOST_WORKERS = 4  # many numpy calls here are short, so more threads only contend for the GIL
 _VALUES = 1024  # of each channel, for its variance
 
 
@@ -73,10 +74,13 @@ def fit(
         return layer.name, round_layer(layer, grids[name_of(layer.input)], np.concatenate(windows))
 
     grids = {tensor: Grid(ranges[tensor] / 127) for tensor in plan.reads if tensor not in freedoms}
+    workers = min(cores(), _MOST_WORKERS)
     # One layer a core, so that the result does not depend on how BLAS splits its sums.
     with threadpool_limits(1):
-        for chosen in track(ordered_map(choose, groups.values()), "Choosing ranges", len(groups)):
+        for chosen in track(
+            ordered_map(choose, groups.values(), workers), "Choosing ranges", len(groups)
+        ):
             grids.update(chosen)
         layers.sort(key=lambda layer: -layer.weight.size)
-        rounded = dict(track(ordered_map(round_weights, layers), "Rounding", len(layers)))
+        rounded = dict(track(ordered_map(round_weights, layers, workers), "Rounding", len(layers)))
     return Quantization(plan.reads, grids, rounded)

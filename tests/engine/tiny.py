@@ -105,7 +105,6 @@ def spelled_layer_norm():
 
 
 def attention(first=1.0, second=1.0):
-    """Enough of a transformer for TensorRT to compile it as one layer."""
     return model(
         """(float[4,16,64] x) => (float[4,16,64] y) {
             h = MatMul(x, w1)

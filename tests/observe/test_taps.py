@@ -10,8 +10,10 @@ from calibrators.statistics import TensorStatistics
 from quantkit.data.samples import open_samples
 from quantkit.graph.io import input_specs
 from quantkit.observe.collect import observe
+from quantkit.observe.device import providers
 from quantkit.observe.measure import measure_shapes
 from quantkit.observe.observation import Watch, Window
+from quantkit.observe.session import Session
 from tests.engine.tiny import model, normal
 
 
@@ -153,3 +155,35 @@ def test_a_mask_of_another_kind_hides_no_real_token(name, padding):
     x[0, 0, 0] = 100
     text = f"(float[N,T,5] x, float[N,T] {name}) => (y) {{ y = Neg(x) }}"
     assert observed(text, {"x": x, name: mask}, histograms=["y"]).statistics["y"].amax == 100
+
+
+@pytest.mark.parametrize(
+    ("line", "together"),
+    [
+        ("t = Relu(x)", 4),
+        ("u = Reshape(x, one)  t = Relu(u)", 1),  # assumes a batch of 1
+        ("t = Transpose<perm=[1,0,2,3]>(x)", 1),
+    ],
+)
+def test_batches_for_a_gpu_observe_what_single_samples_do(line, together, monkeypatch):
+    x, sizes = normal(7, 3, 5, 5), set()
+    text = f"(float[N,3,5,5] x) => (y) {{ {line}  y = Neg(t) }}"
+    graph = ir.from_proto(model(text, one=np.array([1, 3, 5, 5])))
+    opened = open_samples(x, input_specs(graph))
+    shapes = measure_shapes(graph, opened, "m")
+    watch = Watch(["y"], ["t"], {"t": 1}, {PADDED: 3}, frozenset(opened.names[:4]))
+    single = observe(graph, shapes, watch, opened, "m", "cpu")
+
+    def run(self, feed, run=Session.run):
+        outputs = run(self, feed)
+        sizes.add(len(feed["x"]))
+        return outputs
+
+    monkeypatch.setattr("quantkit.observe.session.providers", lambda _: providers("cpu"))
+    monkeypatch.setattr(Session, "run", run)
+    batched = observe(graph, shapes, watch, opened, "m", "cuda")
+    assert sizes == {together}
+    assert (batched.samples, batched.magnitudes) == (7, single.magnitudes)
+    assert batched.statistics == single.statistics
+    np.testing.assert_array_equal(batched.peaks["t"].high, single.peaks["t"].high)
+    np.testing.assert_array_equal(*(np.concatenate(o.windows[PADDED]) for o in (batched, single)))
