@@ -115,7 +115,7 @@ def assert_plain_qdq(written):
     for source, scale, zero in (node.input for node in quantizers):
         assert stored[zero].dtype == np.int8 and not stored[zero].any()
         assert (stored[scale] > 0).all() and np.isfinite(stored[scale]).all()
-        assert stored[scale].ndim <= (source in stored)
+        assert stored[scale].ndim == (source in stored)
     activations = [node.input[0] for node in quantizers if node.input[0] not in stored]
     assert len(activations) == len(set(activations))
 

@@ -33,8 +33,8 @@ from quantkit.observe.measure import measure_shapes
 from quantkit.observe.observation import Observation, Watch
 from quantkit.refine.fit import fit, widen
 from quantkit.refine.freedoms import freedoms
-from quantkit.refine.kernels import fit_kernels, kernel_inputs
 from quantkit.refine.refinement import Refinement
+from quantkit.refine.remedies import added_ops, float_blocks
 
 if TYPE_CHECKING:
     from quantkit.data.labels import ClassNames, LabelSource
@@ -77,11 +77,12 @@ def calibrate(
     fp32_nodes = unsafe_nodes(graph, seen.magnitudes) if job else origin.fp32_nodes
     if job and refining:
         fitted = fit(graph, plan, shapes, seen, free, ranges)
-        kernels = fit_kernels(graph, plan, shapes, seen, ranges) if free else []
-        refinement = Refinement(graph, plan, shapes, free, fitted, kernels)
+        offered = added_ops(graph, plan, shapes, seen, ranges) if free else []
+        offered += float_blocks(graph, plan, shapes)
+        refinement = Refinement(graph, plan, shapes, free, fitted, offered)
         seen = replace(seen, windows={})  # the bulk of the memory
         result = refinement.mix(job.fitting, job.device, job.excess if job.target else None)
-        del refinement, fitted, kernels  # the closing check has no room for these weights
+        del refinement, fitted, offered  # the closing check has no room for these weights
     else:
         result = with_qdq(graph.clone(), plan, ranges)
 
@@ -100,6 +101,7 @@ def calibrate(
         inputs=[*source.files, *(job.files if job else ()), *filter(None, [origin.path])],
         samples=seen.samples,
         skipped=job.samples.skipped if job else (),
+        slowed=result.slowed,
         match=match,
         far=far_ranges(match.ranges, seen.statistics) if match else {},
     )
@@ -125,9 +127,6 @@ def _observe(job: Job, plan: Plan, refining: bool) -> Observation:
     watch = Watch(worth_watching(graph, job.shapes), list(plan.reads))
     if refining:
         watch = widen(watch, graph, plan, job.shapes, job.fitting)
-        inputs = dict.fromkeys(kernel_inputs(graph, plan).values(), 1)
-        histograms, channels = [*watch.histograms, *inputs], {**watch.channels, **inputs}
-        watch = replace(watch, histograms=histograms, channels=channels)
     elif job.options.every_tensor:
         watch = replace(watch, histograms=job.shapes.floats)
     return job.observe(graph, watch)

@@ -99,6 +99,7 @@ class Calibration:
     far: dict[str, tuple[float, float]] = field(default_factory=dict)
     check: ClosingCheck | None = None
     check_error: str | None = None  # why the closing check could not be made
+    slowed: Sequence[str] = ()  # feature maps that pass through more kernels, for accuracy
 
     @property
     def passed(self) -> bool:
@@ -142,6 +143,7 @@ class Calibration:
             "int8_share": self.plan.int8_share,
             "layers": [asdict(layer) | {"int8": layer.int8} for layer in self.plan.layers],
             "fp32_nodes": self.fp32_nodes,
+            "slowed": list(self.slowed),
             "match": self.match and self.match.to_dict(),
             "far_ranges": {name: {"range": a, "observed": b} for name, (a, b) in self.far.items()},
             "check": self.check and self.check.to_dict(),
@@ -172,6 +174,11 @@ class Calibration:
         lines += [f"  Float ({why}): {some(names)}" for why, names in reasons.items() if why]
         if self.fp32_nodes:
             lines.append(f"  FP32 (unsafe in FP16): {some(self.fp32_nodes)}")
+        if self.slowed:
+            lines.append(
+                f"  For accuracy, {len(self.slowed)} feature maps are rescaled or gated in float. "
+                "That can be slow: compare the engine with an FP16 one in `quantkit profile`."
+            )
         unchecked = "--fast computes ranges only" if self.samples else "there were no samples"
         if self.check_error:
             unchecked = self.check_error.removesuffix(".")

@@ -25,7 +25,7 @@ def recover(reference: ir.Model, candidate: ir.Model, shapes: Shapes) -> Quantiz
         if original is None or kind(original) != kind(node):
             continue
         for index, (value, source) in enumerate(zip(node.inputs, original.inputs, strict=False)):
-            grid = _grid(_before_restoring(value, name_of(source), rewrites), rewrites)
+            grid = _grid(value, rewrites)
             if grid is None or source is None or not shapes.is_float(source):
                 continue
             reads.setdefault(name_of(source), []).append((name, index))
@@ -34,18 +34,6 @@ def recover(reference: ir.Model, candidate: ir.Model, shapes: Shapes) -> Quantiz
             if layer and twin and layer.weight.shape == twin.weight.shape:
                 layers[name] = _rounded(layer, twin, grid, rewrites.layers.get(name))
     return Quantization(reads, grids, layers)
-
-
-def _before_restoring(value: ir.Value | None, original: str, rewrites: Rewrites) -> ir.Value | None:
-    """An activation in a kernel of its own reads its input through Q, DQ, Add and Mul."""
-    trail = [value]
-    for op in ("Mul", "Add", "DequantizeLinear", "QuantizeLinear"):
-        node = trail[-1].producer() if trail[-1] is not None else None
-        if node is None or kind(node) != op:
-            return value
-        trail.append(node.inputs[0])
-    rewrite = rewrites.tensors.get(name_of(trail[-1]))
-    return trail[2] if rewrite and rewrite.original == original else value
 
 
 def _grid(value: ir.Value | None, rewrites: Rewrites) -> Grid | None:

@@ -118,18 +118,6 @@ class Editor:
         assert node is not None
         return node
 
-    def repeat(self, nodes: Sequence[ir.Node]) -> ir.Value:
-        """Compute what `nodes` do a second time, and return the last one's result."""
-        copies: dict[ir.Value | None, ir.Value] = {}
-        last = nodes[-1]
-        for node in nodes:
-            inputs: list[Any] = [copies.get(value, value) for value in node.inputs]
-            copy = self.node(node.op_type, inputs, name_of(node))
-            copy.attributes.update(node.attributes)
-            self.graph.insert_after(last, copy)
-            last, copies[node.outputs[0]] = copy, copy.outputs[0]
-        return last.outputs[0]
-
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         """Give `new` the name of `old`, and its place among the graph's outputs."""
         old.name, new.name = new.name, old.name

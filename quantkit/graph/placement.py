@@ -1,7 +1,8 @@
 """Given the INT8 layers, which reads of which tensors go through Q/DQ, as TensorRT wants it."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -113,22 +114,27 @@ def gate_of(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value] | None:
     return (features, gate) if fits else None
 
 
-def excitation_layers(model: ir.Model, shapes: Shapes) -> set[ir.Node]:
-    """The convolutions of squeeze-and-excite blocks: from a feature map's pool to its gate."""
-    found: set[ir.Node] = set()
+class Excitation(NamedTuple):
+    """A squeeze-and-excite block."""
+
+    features: ir.Value
+    gate: ir.Value
+    layers: list[ir.Node]  # the convolutions between the features' pool and the gate
+
+
+def excitations(model: ir.Model, shapes: Shapes) -> Iterator[Excitation]:
     for features, gate in filter(None, (gate_of(node, shapes) for node in model.graph)):
-        path: set[ir.Node] = set()
+        path: list[ir.Node] = []
         waiting = [gate]
         while waiting and len(path) < _LONGEST_EXCITATION:
             node = waiting.pop().producer()
             if node is None or (kind(node) in POOLS and node.inputs[0] is not features):
                 break
             if kind(node) not in POOLS and node not in path:
-                path.add(node)
+                path.append(node)
                 waiting += variables(node)
             if not waiting:
-                found.update(node for node in path if kind(node) == "Conv")
-    return found
+                yield Excitation(features, gate, [node for node in path if kind(node) == "Conv"])
 
 
 def _is_gated_in_int8(node: ir.Node, shapes: Shapes, int8: Collection[str]) -> bool:

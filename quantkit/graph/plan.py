@@ -11,7 +11,7 @@ import onnx_ir as ir
 from calibrators.errors import QuantkitError
 from quantkit.graph.edit import constant, kind, name_of, variables
 from quantkit.graph.layers import Layer, is_weighted, layer_of
-from quantkit.graph.placement import Read, excitation_layers, follows_last_pool, place
+from quantkit.graph.placement import Read, excitations, follows_last_pool, place
 from quantkit.graph.propagate import origin
 from quantkit.graph.shapes import Shapes
 
@@ -69,7 +69,7 @@ def make_plan(
     if sum(macs[node] for node in vectors) > sum(macs.values()) / 2:
         vectors = set()
     # Float, they would need a change of layout on each side, which takes longer than they do.
-    vectors -= excitation_layers(model, shapes)
+    vectors -= {layer for block in excitations(model, shapes) for layer in block.layers}
     layers = []
     for node in nodes:
         source = name_of(variables(node)[0])

@@ -1,6 +1,6 @@
 """Write a plan into a model as QuantizeLinear and DequantizeLinear pairs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ class Quantized(NamedTuple):
     model: ir.Model
     plan: Plan
     ranges: Mapping[str, float]
+    slowed: Sequence[str] = ()  # feature maps that pass through more kernels, for accuracy
 
 
 def with_qdq(model: ir.Model, plan: Plan, ranges: Mapping[str, float]) -> Quantized:
@@ -25,13 +26,13 @@ def with_qdq(model: ir.Model, plan: Plan, ranges: Mapping[str, float]) -> Quanti
         uses = [(editor.nodes[name], index) for name, index in reads]
         scale = np.array(ranges[tensor] / 127, np.float32)
         _complete_scaling(editor, operand(*uses[0]), scale)
-        redirect(uses, qdq_pair(editor, operand(*uses[0]), scale))
+        redirect(uses, _pair(editor, operand(*uses[0]), scale))
     # Weights stay float and get a Q too: TensorRT 8.5 reads no int8 constants. Each layer gets
     # its own pair, because TensorRT cannot fuse a weight's pair that two layers read.
     for name in (layer.name for layer in plan.layers if layer.int8):
         layer = Layer(editor.nodes[name])
         scales = weight_scales(layer.weight, layer.weight_axis)
-        weight = qdq_pair(editor, operand(layer.node, 1), scales, axis=layer.weight_axis)
+        weight = _pair(editor, operand(layer.node, 1), scales, axis=layer.weight_axis)
         layer.node.replace_input_with(1, weight)
     state_kernel_shapes(model)
     drop_unused(model)
@@ -65,7 +66,7 @@ def _complete_scaling(editor: Editor, value: ir.Value, scale: np.ndarray) -> Non
                 )
 
 
-def qdq_pair(editor: Editor, value: ir.Value, scale: np.ndarray, **axis: int) -> ir.Value:
+def _pair(editor: Editor, value: ir.Value, scale: np.ndarray, **axis: int) -> ir.Value:
     parameters = (
         editor.initializer(f"{name_of(value)}/scale", scale),
         editor.initializer(f"{name_of(value)}/zero_point", np.zeros(scale.shape, np.int8)),

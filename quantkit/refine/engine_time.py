@@ -3,8 +3,6 @@
 The unit is the time to move one byte, for one sample of a large batch. Only ratios are used.
 """
 
-from collections.abc import Mapping
-
 import onnx_ir as ir
 
 from quantkit.graph.edit import Editor, name_of, operand
@@ -17,16 +15,11 @@ _MACS_PER_BYTE = 150  # in INT8; FP16 does half the multiply-adds and moves twic
 _LAUNCH = 300_000  # a kernel's fixed cost
 
 
-def kernel_penalties(
-    model: ir.Model, plan: Plan, shapes: Shapes, inputs: Mapping[str, str]
-) -> dict[str, float]:
-    """The share of time that a pointwise kernel adds before each tensor, given its INT8 input."""
+def remedy_penalties(model: ir.Model, plan: Plan, shapes: Shapes) -> dict[str, float]:
+    """For each feature map, the share of time that three or four float kernels over it add."""
     editor = Editor(model)
     _, total = _times(editor, plan, shapes)
-    return {
-        tensor: (shapes.size(editor.values[tensor]) * (2 if source else 8) + _LAUNCH / 3) / total
-        for tensor, source in inputs.items()
-    }
+    return {t: (12 * shapes.size(editor.values[t]) + _LAUNCH) / total for t in plan.reads}
 
 
 def _times(editor: Editor, plan: Plan, shapes: Shapes) -> tuple[dict[str, float], float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import activation_of
+from quantkit.graph.activations import ends_curved
 from quantkit.graph.edit import (
     Editor,
     constant,
@@ -23,7 +23,6 @@ from quantkit.refine.scale_groups import (
     NORMS,
     ScaleGroup,
     ceiling,
-    gates_activation,
     normalised_axis,
     only_quantized_reads,
     scale_groups,
@@ -46,9 +45,8 @@ class Freedom:
     extra_mul: bool = False  # factors cost a Mul
     extra_add: bool = False  # offsets cost an Add
     top: float = np.inf  # no level may lie above this
-    kernels: tuple[str, ...] = ()  # the activations that each become a kernel for these ops
-    gated: bool = False  # an activation that a gate reads
-    restored: bool = False  # ops after DQ take the offsets and factors out again
+    slowed: tuple[str, ...] = ()  # the feature maps whose kernels the added ops break up
+    gated: bool = False  # a gate scales its channels
 
     @property
     def scales(self) -> bool:
@@ -57,12 +55,6 @@ class Freedom:
     @property
     def scales_for_free(self) -> bool:
         return self.group is not None and not self.group.multiplied
-
-    @property
-    def int8_operands(self) -> bool:
-        """Between convolutions, an added op joins an INT8 kernel only if its constant is int8."""
-        adds_ops = self.extra_add or self.restored or self.scales != self.scales_for_free
-        return adds_ops and self.axis == 1
 
     @property
     def shifts(self) -> bool:
@@ -80,10 +72,8 @@ def channel_axes(editor: Editor, plan: Plan, shapes: Shapes) -> dict[str, int]:
     return axes
 
 
-def freedoms(
-    model: ir.Model, plan: Plan, shapes: Shapes, new_kernels: bool = False
-) -> dict[str, Freedom]:
-    """Without `new_kernels`, an op is added only where it joins a kernel that runs anyway."""
+def freedoms(model: ir.Model, plan: Plan, shapes: Shapes, slow: bool = False) -> dict[str, Freedom]:
+    """Only with `slow` may ops be added to a feature map."""
     editor = Editor(model)
     shared = {name for members in sharing(model, plan.reads) for name in members}
     axes = {t: axis for t, axis in channel_axes(editor, plan, shapes).items() if t not in shared}
@@ -95,31 +85,28 @@ def freedoms(
         group = groups.get(tensor)
         if group is not None and not all(t in axes for t in group.tensors & plan.reads.keys()):
             group = None
-        kernels = tuple(sorted(group.multiplied)) if group and group.axis == 1 else ()
-        if kernels and not new_kernels:
-            group, kernels = None, ()
+        slowed = tuple(sorted(group.multiplied)) if group and group.axis == 1 else ()
+        if slowed and not slow:
+            group, slowed = None, ()
         compensated = all(_can_compensate(node, value) for node in readers)
         foldable = compensated and only_quantized_reads(value, plan)
         path = _shift_path(value, axis, plan, shapes) if foldable else None
-        fused = _ends_a_pointwise_kernel(value, axis, shapes)
-        if new_kernels and axis == 1 and any(map(layer_of, readers)) and activation_of(value):
-            fused, kernels = True, kernels or (tensor,)
+        # Between MatMuls there is always a pointwise kernel, if only the Q itself.
+        fused = axis == -1 and not follows_last_pool(value)
+        # A group that is rescaled for free has been fitted already, and stays as it is.
+        open_to_ops = slow and axis == 1 and (slowed or not group) and any(map(layer_of, readers))
+        if open_to_ops and ends_curved(value):
+            fused, slowed = True, slowed or (tensor,)
         extra_mul = group is None and fused and all(map(layer_of, readers))
         extra_add = compensated and fused and (path is None or extra_mul)
         removed = (group and group.clip) or (path and path.relu)
         top = ceiling(editor.nodes[removed]) if removed else None
         path = None if extra_add else path
-        gated = any(gates_activation(n, plan, shapes) is value for n in readers)
+        gated = any(gate_of(node, shapes) for node in readers) and group is None
         found[tensor] = Freedom(
-            axis, group, path, extra_mul, extra_add, top or np.inf, kernels, gated
+            axis, group, path, extra_mul, extra_add, top or np.inf, slowed, gated
         )
     return found
-
-
-def _ends_a_pointwise_kernel(value: ir.Value, axis: int, shapes: Shapes) -> bool:
-    if axis == 1:
-        return (node := value.producer()) is not None and gate_of(node, shapes) is not None
-    return not follows_last_pool(value)  # between MatMuls there always is one, if only the Q
 
 
 def other_branch(add: ir.Node, skip: ir.Value) -> Layer | None:

@@ -22,7 +22,6 @@ _CLIP_WEIGHT = 2.5
 _ROUNDING_GAIN = 0.4  # what `rounding` leaves of the error of rounding to nearest
 _EXTRA_OP_GAIN = 1.5  # an added Mul or Add has to cut the error by this much
 _SMALLEST_FACTOR = 1 / 512  # keeps rescaled tensors and weights inside FP16
-FACTOR_STEP = 1 / 128
 _RANGES = np.array([1.3, 1.15, 1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])  # of the largest value seen
 # Factors are headroom * (channel's range)**a / (channel's weights)**b, for these (a, b, headroom).
 _MIGRATIONS = [
@@ -51,24 +50,12 @@ def choose_grids(tensors: Mapping[str, Evidence]) -> dict[str, Grid]:
     fits = [_Fit(evidence, evidence.freedom.shifts) for evidence in tensors.values()]
     error, grids = _best(fits, freedom.scales)
     adds = any(evidence.freedom.extra_add for evidence in tensors.values())
-    # A new kernel is judged later, on the model's output.
-    if (adds or freedom.scales != freedom.scales_for_free) and not freedom.kernels:
+    if adds or freedom.scales != freedom.scales_for_free:
         fits = [_Fit(evidence, evidence.freedom.path is not None) for evidence in tensors.values()]
         plain_error, plain = _best(fits, freedom.scales_for_free)
         if plain_error < error * _EXTRA_OP_GAIN:
             grids = plain
     return dict(zip(tensors, grids, strict=True))
-
-
-def int8_factors(factors: np.ndarray) -> np.ndarray:
-    """Factors of up to 1, rounded up to what an int8 constant holds."""
-    return (np.clip(np.ceil(factors * 127), 1, 127) * FACTOR_STEP).astype(np.float32)
-
-
-def fp16_step(step: float) -> float:
-    """Biases give back the 128 steps of a shift, so the step must survive a conversion to FP16."""
-    fraction, exponent = math.frexp(step)
-    return math.ldexp(math.floor(fraction * 2**11), exponent - 11)
 
 
 def _best(fits: Sequence["_Fit"], migrate: bool) -> tuple[float, list[Grid]]:
@@ -84,8 +71,6 @@ def _best(fits: Sequence["_Fit"], migrate: bool) -> tuple[float, list[Grid]]:
     for a, b, headroom in _MIGRATIONS if migrate else _MIGRATIONS[:1]:
         factors = spans**a / weights**b
         factors = np.clip(factors * (headroom / factors[0].max()), _SMALLEST_FACTOR, 1)
-        if a and any(fit.evidence.freedom.int8_operands for fit in fits):
-            factors = int8_factors(factors)
         errors, tops = zip(*(fit.score(factors[0], factors[-1]) for fit in fits), strict=True)
         options.append((sum(errors), factors[0] if a else None, tops))
     error, factors, tops = min(options, key=lambda option: option[0])
@@ -100,8 +85,6 @@ class _Fit:
         high, low = evidence.peaks.high.astype(float), evidence.peaks.low.astype(float)
         if evidence.amax is not None:
             high, low = (np.clip(x, -evidence.amax, evidence.amax) for x in (high, low))
-        if shift and evidence.freedom.int8_operands:  # then zero has to be one of the levels
-            high, low = np.maximum(high, 0), np.minimum(low, 0)
         # ReLU, SiLU and GELU have a hard floor, so only their top can clip.
         self.floored = shift and -low.min() < 0.25 * high.max()
         self.levels = 255 if self.floored else 127
@@ -169,13 +152,13 @@ class _Fit:
     def grid(self, factors: np.ndarray | None, top: float) -> Grid:
         step, offsets = top / self.levels, None
         if self.shift:
-            step = fp16_step(step)
+            # The biases give back 128 steps, so the step must survive a conversion to FP16.
+            fraction, exponent = math.frexp(step)
+            step = math.ldexp(math.floor(fraction * 2**11), exponent - 11)
             # Zero stays a level: most of the values of a ReLU or SiLU lie at it.
             steps = step * (1 if factors is None else factors)
             place = self.anchor / steps
             place = np.floor(place) + 128 if self.floored else np.rint(place)
-            if self.evidence.freedom.int8_operands:
-                place = np.clip(place, -127, 128)
             offsets = (place * steps).astype(np.float32)
         factors = None if factors is None else factors.astype(np.float32)
         return Grid(step, factors, offsets, self.evidence.freedom.axis)

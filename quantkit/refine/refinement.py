@@ -1,7 +1,7 @@
 """The steps that recover accuracy, in their order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -12,14 +12,13 @@ from quantkit.graph.plan import Plan
 from quantkit.graph.qdq import Quantized, with_qdq
 from quantkit.graph.quantization import Quantization
 from quantkit.graph.shapes import Shapes
-from quantkit.refine.engine_time import float_penalties, kernel_penalties
+from quantkit.refine.engine_time import float_penalties, remedy_penalties
 from quantkit.refine.freedoms import Freedom
-from quantkit.refine.kernels import Kernels
 from quantkit.refine.mixed import Choices, bargains, meet_target, with_float
+from quantkit.refine.remedies import Remedy, needed
 from quantkit.refine.rewrite import rewrite
 
 _WEIGHING_SAMPLES = 16
-_KERNEL_GAIN = 0.0005 / 0.01  # the error that a new kernel has to remove for one percent of time
 
 
 @dataclass(frozen=True)
@@ -31,30 +30,20 @@ class Refinement:
     shapes: Shapes
     freedoms: Mapping[str, Freedom]
     quantization: Quantization
-    offered: Sequence[Kernels] = ()
-    kernel_inputs: Mapping[str, str] = field(default_factory=dict)  # of those taken
+    offered: Sequence[Remedy] = ()
 
-    def taking(self, kernels: Sequence[Kernels]) -> "Refinement":
+    def taking(self, remedies: Sequence[Remedy]) -> "Refinement":
         quantization, freedoms = self.quantization, dict(self.freedoms)
-        inputs: dict[str, str] = {}
-        for item in kernels:
-            quantization |= item.quantization
-            freedoms |= item.freedoms
-            inputs |= {tensor: source for tensor, source in item.inputs.items() if source}
-        return replace(
-            self, freedoms=freedoms, quantization=quantization, offered=(), kernel_inputs=inputs
-        )
+        for remedy in remedies:
+            quantization |= remedy.quantization
+            freedoms |= remedy.freedoms
+        plan = with_float(self.plan, [t for x in remedies if not x.freedoms for t in x.tensors])
+        return replace(self, plan=plan, freedoms=freedoms, quantization=quantization, offered=())
 
     def build(self, kept_float: Sequence[str]) -> Quantized:
         model, plan = self.model.clone(), with_float(self.plan, kept_float)
-        needed = place(model, self.shapes, plan.int8)  # a skip or a pool may now serve no layer
-        plan = with_float(plan, [tensor for tensor in plan.reads if tensor not in needed])
-        reads, int8 = {t: self.quantization.reads[t] for t in plan.reads}, plan.int8
-        for tensor, source in self.kernel_inputs.items():
-            group = self.freedoms[source].group
-            if tensor in reads and group and group.writers <= int8:
-                reads[source] = self.quantization.reads[source]
-        plan = replace(plan, reads=reads)
+        placed = place(model, self.shapes, plan.int8)  # a skip or a pool may now serve no layer
+        plan = with_float(plan, [tensor for tensor in plan.reads if tensor not in placed])
         plan, ranges = rewrite(model, plan, self.quantization, self.freedoms, self.shapes)
         return with_qdq(model, plan, ranges)
 
@@ -67,31 +56,15 @@ class Refinement:
         def weigh(quantization: Quantization) -> dict[str, float]:
             return tensor_costs(self.model, self.shapes, quantization, few, device)
 
-        chosen, errors = self._choose_kernels(weigh)
-        choices = Choices(self.plan, errors, float_penalties(self.model, self.plan, self.shapes))
+        errors = weigh(self.quantization)
+        penalties = remedy_penalties(self.model, self.plan, self.shapes)
+        remedies, remedied = needed(self.offered, errors, penalties, weigh)
+        chosen = self.taking(remedies)
+        errors = {tensor: remedied.get(tensor, errors[tensor]) for tensor in chosen.plan.reads}
+        choices = Choices(
+            chosen.plan, errors, float_penalties(self.model, chosen.plan, self.shapes)
+        )
         kept = bargains(choices)
         if excess:
             kept = meet_target(choices, kept, lambda kept: excess(chosen.build(kept).model))
-        return chosen.build(kept)
-
-    def _choose_kernels(
-        self, weigh: Callable[[Quantization], dict[str, float]]
-    ) -> tuple["Refinement", dict[str, float]]:
-        """With the offered kernels that are worth their time, and each tensor's error then."""
-        errors = weigh(self.quantization)
-        inputs = {t: source for item in self.offered for t, source in item.inputs.items()}
-        penalties = kernel_penalties(self.model, self.plan, self.shapes, inputs)
-
-        def pays(item: Kernels, left: Mapping[str, float]) -> bool:
-            gain = sum(errors.get(t, 0) - left.get(t, 0) for t in item.freedoms)
-            return gain >= _KERNEL_GAIN * sum(penalties[tensor] for tensor in item.inputs)
-
-        promising = [item for item in self.offered if pays(item, {})]
-        tensors = [tensor for item in promising for tensor in item.freedoms]
-        after = weigh(self.taking(promising).quantization.of(tensors))
-        taken = [item for item in promising if pays(item, after)]
-        chosen = self.taking(taken)
-        errors |= {t: after[t] for item in taken for t in item.freedoms if t in errors}
-        for tensor, source in chosen.kernel_inputs.items():
-            errors[tensor] += after[source]
-        return chosen, errors
+        return chosen.build(kept)._replace(slowed=[t for remedy in remedies for t in remedy.slowed])

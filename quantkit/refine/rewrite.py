@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import activation_of
 from quantkit.graph.edit import (
     Editor,
     along,
@@ -18,14 +17,11 @@ from quantkit.graph.edit import (
     redirect,
 )
 from quantkit.graph.layers import Layer, layer_of
-from quantkit.graph.placement import Read
 from quantkit.graph.plan import Plan
-from quantkit.graph.qdq import qdq_pair
 from quantkit.graph.quantization import Grid, Quantization
 from quantkit.graph.rewrites import LayerRewrite, Rewrites, TensorRewrite
 from quantkit.graph.shapes import Shapes
 from quantkit.refine.freedoms import Freedom, ShiftPath, other_branch
-from quantkit.refine.grids import FACTOR_STEP
 from quantkit.refine.scale_groups import ScaleGroup, ceiling
 
 
@@ -46,15 +42,8 @@ def rewrite(
         layer.set_bias(editor, rounded[name].bias)
     grids = {tensor: quantization.grids[tensor] for tensor in plan.reads}
     free = [(t, grid, freedoms[t]) for t, grid in grids.items() if t in freedoms]
-    steps = (
-        rewriter.separate_gates,
-        rewriter.shift,
-        rewriter.scale,
-        rewriter.add_ops,
-        rewriter.restore,
-    )
     # Offsets are in the float model's units, so they go in before anything is rescaled.
-    for step in steps:
+    for step in (rewriter.shift, rewriter.scale, rewriter.add_ops):
         for tensor, grid, freedom in free:
             step(tensor, grid, freedom)
     sources = {t: name_of(rewriter.source(t)) for t in grids}
@@ -77,28 +66,27 @@ def rewrite(
         if not grid.is_plain
     }
     ranges = {sources[t]: grid.step * 127 for t, grid in grids.items()}
-    reads = {sources[t]: uses for t, uses in rewriter.reads.items()}
+    reads = {sources[t]: uses for t, uses in plan.reads.items()}
     Rewrites(tensors, layers).record(model)
     return replace(plan, reads=reads), ranges
 
 
 class _Rewriter:
     def __init__(self, model: ir.Model, plan: Plan, shapes: Shapes) -> None:
-        self.editor, self.reads, self.shapes = Editor(model), dict(plan.reads), shapes
+        self.editor, self.plan, self.shapes = Editor(model), plan, shapes
         self.gains: dict[str, np.ndarray] = {}  # what each layer's outputs were divided by
         self.ceilings: dict[str, float] = {}  # tensors whose ReLU is now Q's saturation
         self._scaled: set[int] = set()
-        self._separated: set[Read] = set()
 
     def source(self, tensor: str) -> ir.Value:
         """The value that the tensor's quantized readers now read."""
-        name, index = self.reads[tensor][0]
+        name, index = self.plan.reads[tensor][0]
         return operand(self.editor.nodes[name], index)
 
     def shift(self, tensor: str, grid: Grid, freedom: Freedom) -> None:
         if grid.offsets is None:
             return
-        for name, _ in self.reads[tensor]:
+        for name, _ in self.plan.reads[tensor]:
             node = self.editor.nodes[name]
             if layer := layer_of(node):
                 layer.set_bias(self.editor, layer.bias + layer.response(grid.offsets))
@@ -130,8 +118,9 @@ class _Rewriter:
         self._scaled.add(id(group))
         self._divide(group, factors)
         for name in sorted(group.multiplied):
-            op, factors_value = self._division(name, replace(grid, axis=group.axis))
-            self.editor.interpose(op, self.editor.values[name], factors_value)
+            inverse = along(1 / factors, group.axis, len(self.shapes.dims[name]))
+            inverse_value = self.editor.initializer(f"{name}/factors", inverse)
+            self.editor.interpose("Mul", self.editor.values[name], inverse_value)
         if group.clip and tensor not in self.ceilings:
             clip = self.editor.nodes[group.clip]
             self.ceilings[tensor] = ceiling(clip) or np.inf
@@ -158,52 +147,14 @@ class _Rewriter:
 
     def add_ops(self, tensor: str, grid: Grid, freedom: Freedom) -> None:
         editor, value = self.editor, self.source(tensor)
-        readers = [(editor.nodes[name], index) for name, index in self.reads[tensor]]
+        rank = len(self.shapes.dims[tensor])
+        readers = [(editor.nodes[name], index) for name, index in self.plan.reads[tensor]]
         if freedom.extra_mul and grid.factors is not None:
-            op, factors_value = self._division(tensor, grid)
-            value = editor.append(op, value, factors_value)
+            inverse = along(1 / grid.factors, grid.axis, rank)
+            value = editor.append("Mul", value, editor.initializer(f"{tensor}/factors", inverse))
             for layer in (Layer(node) for node, _ in readers):
                 layer.set_weight(editor, layer.scaled(layer.weight, inputs=grid.factors))
         if freedom.extra_add and grid.offsets is not None:
-            offsets = -grid.offsets / grid.steps * grid.step
-            value = editor.append("Add", value, self._operand(tensor, "offsets", offsets, grid))
+            offsets = along(-grid.offsets / grid.steps * grid.step, grid.axis, rank)
+            value = editor.append("Add", value, editor.initializer(f"{tensor}/offsets", offsets))
         redirect(readers, value)
-
-    def separate_gates(self, tensor: str, grid: Grid, freedom: Freedom) -> None:
-        """A gate that no longer reads the quantized tensor gets its own copy of the activation."""
-        for name, index in sorted(freedom.group.gates - self._separated if freedom.group else ()):
-            gate = self.editor.nodes[name]
-            activation = activation_of(operand(gate, index))
-            assert activation is not None
-            gate.replace_input_with(index, self.editor.repeat(activation.nodes))
-            self._separated.add((name, index))
-
-    def restore(self, tensor: str, grid: Grid, freedom: Freedom) -> None:
-        """Undo an activation's input's offsets and factors, once for each kernel that reads it."""
-        if not freedom.restored or grid.factors is None or grid.offsets is None:
-            return
-        editor, value = self.editor, self.source(tensor)
-        offsets = grid.offsets / grid.steps * grid.step
-        original, uses = self.reads[tensor], list(value.uses())
-        self.reads[tensor] = []
-        copies = [use for use in uses if (name_of(use.node), use.idx) not in original]
-        for kernel in filter(None, ([use for use in uses if use not in copies], copies)):
-            shifted = editor.append("Add", value, self._operand(tensor, "offsets", offsets, grid))
-            factors = self._operand(tensor, "factors", grid.factors, grid)
-            redirect(kernel, editor.append("Mul", shifted, factors))
-            self.reads[tensor] = [*self.reads[tensor], (name_of(shifted.producer()), 0)]
-
-    def _division(self, tensor: str, grid: Grid) -> tuple[str, ir.Value]:
-        """An op and its constant. An int8 constant holds the factors, but not their inverse."""
-        assert grid.factors is not None
-        if grid.axis == 1:
-            return "Div", self._operand(tensor, "factors", grid.factors, grid)
-        return "Mul", self._operand(tensor, "factors", 1 / grid.factors, grid)
-
-    def _operand(self, tensor: str, role: str, values: np.ndarray, grid: Grid) -> ir.Value:
-        values = along(values, grid.axis, len(self.shapes.dims[tensor]))
-        value = self.editor.initializer(f"{tensor}/{role}", values)
-        if grid.axis != 1:
-            return value
-        step = FACTOR_STEP if role == "factors" else grid.step
-        return qdq_pair(self.editor, value, np.array(step, np.float32))

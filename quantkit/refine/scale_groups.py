@@ -10,16 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.activations import activation_of
+from quantkit.graph.activations import ends_curved
 from quantkit.graph.edit import attribute, constant, constant_input, kind, name_of, variables
 from quantkit.graph.layers import layer_of
-from quantkit.graph.placement import Read, gate_of
 from quantkit.graph.plan import Plan
 from quantkit.graph.shapes import Shapes
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity", "Dropout")
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
-_POINTWISE = {"Mul", "Div", "HardSwish", "Mish", "Gelu", "Swish", "Elu", "Tanh"}
 NORMS = ("LayerNormalization", "BatchNormalization", "InstanceNormalization")
 
 
@@ -33,8 +31,7 @@ class ScaleGroup:
     readers: set[str] = field(default_factory=set)  # layers whose inputs are multiplied
     # A node, its constant input, the factors' exponent, and how many axes follow the channels.
     constants: set[tuple[str, int, int, int]] = field(default_factory=set)
-    multiplied: set[str] = field(default_factory=set)  # activations' outputs: each costs an op
-    gates: set[Read] = field(default_factory=set)  # each gets its own copy of the activation
+    multiplied: set[str] = field(default_factory=set)  # activations' outputs: each costs a Mul
     clip: str = ""  # a ReLU6 that becomes a ReLU: Q's saturation takes over its ceiling
 
 
@@ -68,14 +65,6 @@ def ceiling(node: ir.Node | None) -> float | None:
 def only_quantized_reads(value: ir.Value, plan: Plan) -> bool:
     uses = [use for use in value.uses() if kind(use.node) != "Shape"]
     return len(uses) == len(plan.reads.get(name_of(value), ())) and not value.is_graph_output()
-
-
-def gates_activation(node: ir.Node, plan: Plan, shapes: Shapes) -> ir.Value | None:
-    """The activation that `node` gates, if that is quantized for a pool as well."""
-    features, _ = gate_of(node, shapes) or (None, None)
-    readers = [name for name, _ in plan.reads.get(name_of(features), ())]
-    shared = node.name in readers and len(readers) > 1
-    return features if features and shared and activation_of(features) else None
 
 
 class _Search:
@@ -119,12 +108,14 @@ class _Search:
         if layer := layer_of(node):
             (self.group.writers if writes else self.group.readers).add(name)
             return layer.channel_axis % rank == self.axis % rank
-        if gates_activation(node, self.plan, self.shapes) is value:
-            self.group.gates.add((name, node.inputs.index(value)))
-            return True
-        if writes and self.axis == 1 and activation_of(value):
+        # In a feature map, a scalar that became one number a channel would cost what a Mul does.
+        scalar_stays = (
+            self.axis == 1 or kind(node) not in ("Mul", "Add") or len(variables(node)) > 1
+        )
+        if writes and scalar_stays and ends_curved(value) and not self._gates(node):
             self.group.multiplied.add(name_of(value))
-            return name_of(value) in self.plan.reads
+            gated = any(self._gates(use.node) for use in value.uses())
+            return name_of(value) in self.plan.reads and not (gated and self.axis == 1)
         if kind(node) == "Mul" and len(variables(node)) == 1:
             index = int(constant(node.inputs[1]) is not None)
             self.group.constants.add((name, index, -1 if writes else 1, trailing))
@@ -133,15 +124,11 @@ class _Search:
             # Also a bias that it lacks: a shift may give it one.
             self.group.constants.update((name, index, -1, 0) for index in (1, 2))
             return normalised_axis(node, rank) == self.axis % rank
-        if (
-            kind(node) in _POINTWISE
-            and self.axis != 1
-            and writes
-            and not self._commutes(node, value)
-        ):
-            self.group.multiplied.add(name_of(value))
-            return name_of(value) in self.plan.reads
         return kind(node) == "Shape"
+
+    def _gates(self, node: ir.Node) -> bool:
+        """Whether `node` multiplies a tensor by a smaller one, as in squeeze-and-excite."""
+        return kind(node) == "Mul" and len({*map(self.shapes.size, variables(node))}) == 2
 
     def _commutes(self, node: ir.Node, value: ir.Value) -> list[ir.Value]:
         """The tensors around `node` that are rescaled together; none if it is in the way."""
@@ -158,11 +145,8 @@ class _Search:
                 self.group.constants.add((name_of(node), index, -1, self._trailing(result)))
             ranks = {len(self.shapes.of(v)) for v in (*inputs, result)}
             return [*inputs, result] if len(ranks) == 1 else []
-        if op == "Mul" and len(inputs) == 2:  # a squeeze-and-excite gate scales the larger input
-            small, large = sorted(inputs, key=self.shapes.size)
-            is_gate = self.shapes.size(small) < self.shapes.size(large)
-            apart = gates_activation(node, self.plan, self.shapes)
-            return [large, result] if is_gate and not apart else []
+        if self._gates(node):
+            return [max(inputs, key=self.shapes.size), result]
         if ceiling(node) and result is self.start and only_quantized_reads(result, self.plan):
             self.group.clip = name_of(node)
             return [inputs[0], result]

@@ -15,7 +15,6 @@ from quantkit.graph.dequantize import dequantized
 from quantkit.graph.edit import Editor
 from quantkit.graph.layers import Layer
 from quantkit.graph.quantization import Grid, Rounded
-from quantkit.refine.grids import int8_factors
 from quantkit.refine.refinement import Refinement
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
 from tests.engine.tiny import error, normal, run
@@ -53,12 +52,10 @@ def wild_grids(refinement, seed):
     for tensor, freedom in refinement.freedoms.items():
         channels = refinement.shapes.dims[tensor][freedom.axis]
         factors, offsets = random.uniform(0.2, 1, (2, channels)).astype(np.float32)
-        factors = shared.setdefault(id(freedom.group or freedom), int8_factors(factors))
-        factors = factors if freedom.scales else None
-        offsets = np.rint(10 * offsets) * Grid(0.1, factors).steps  # as an int8 constant holds
+        factors = shared.setdefault(id(freedom.group or freedom), factors)
         grids[tensor] = Grid(
             0.1,
-            factors,
+            factors if freedom.scales else None,
             offsets if freedom.shifts else None,
             freedom.axis,
         )
@@ -81,11 +78,7 @@ def rewritten(refinement, grids, kept):
 def in_float_names(refinement, plan):
     """A written model's plan, with its tensors named as in the float model."""
     written = {read for uses in plan.reads.values() for read in uses}
-    reads = {
-        tensor: uses
-        for tensor, uses in refinement.quantization.reads.items()
-        if uses[0] in written or (tensor in plan.reads and tensor not in refinement.plan.reads)
-    }
+    reads = {t: uses for t, uses in refinement.plan.reads.items() if uses[0] in written}
     return replace(plan, reads=reads)
 
 
@@ -172,9 +165,8 @@ def test_the_random_graphs_use_every_kind_of_rewrite():
     assert any(x.path and x.path.relu for x in found)
     assert any(x.path and not x.path.relu for x in found)
     assert any(x.group and x.group.clip for x in found)
-    assert any(x.group and x.group.gates for x in found)
-    assert any(x.kernels and x.extra_add for x in found)
-    assert any(x.restored for x in found)
+    assert any(x.slowed and x.group for x in found)
+    assert any(x.slowed and x.extra_add for x in found)
     assert any(x.group and len(x.group.tensors) > 4 for x in found)
 
 

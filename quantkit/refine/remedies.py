@@ -1,0 +1,89 @@
+"""Ways to quantize a feature map more finely that cost the engine kernels.
+
+TensorRT 8.5 runs a convolution with its SiLU, HardSwish or GELU in one INT8 kernel, and a
+squeeze-and-excite block in a few. An op added after the activation, or a float block, turns these
+into several float ones. So a remedy is left out where the model does well without it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from quantkit.graph.edit import name_of, variables
+from quantkit.graph.placement import excitations
+from quantkit.graph.plan import Plan
+from quantkit.graph.quantization import Quantization
+from quantkit.graph.shapes import Shapes
+from quantkit.observe.observation import Observation
+from quantkit.refine.fit import fit
+from quantkit.refine.freedoms import Freedom, freedoms
+from quantkit.refine.mixed import with_float
+
+_SLACK = 0.003  # of the output's variance: the error left unremedied, where that saves most time
+_LEAST_GAIN = 0.25  # the share of its tensors' error that a remedy has to remove
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """It gives `tensors` new grids or, if it has none, leaves them float."""
+
+    tensors: tuple[str, ...]
+    slowed: tuple[str, ...]  # the feature maps that then pass through more kernels
+    freedoms: Mapping[str, Freedom] = field(default_factory=dict)
+    quantization: Quantization = field(default_factory=lambda: Quantization({}, {}, {}))
+
+
+def added_ops(
+    model: ir.Model, plan: Plan, shapes: Shapes, seen: Observation, ranges: Mapping[str, float]
+) -> list[Remedy]:
+    """Factors and offsets for activations, where they cut the tensors' own error."""
+    free = freedoms(model, plan, shapes, slow=True)
+    free = {tensor: freedom for tensor, freedom in free.items() if freedom.slowed}
+    if not free:
+        return []
+    others = [tensor for tensor in plan.reads if tensor not in free]
+    fitted = fit(model, with_float(plan, others), shapes, seen, free, ranges)
+    groups: dict[tuple[str, ...], dict[str, Freedom]] = {}
+    for tensor, freedom in free.items():
+        groups.setdefault(freedom.slowed, {})[tensor] = freedom
+    return [
+        Remedy(tuple(members), slowed, members, fitted.of(members))
+        for slowed, members in groups.items()
+        if not all(fitted.grids[tensor].is_plain for tensor in slowed)
+    ]
+
+
+def float_blocks(model: ir.Model, plan: Plan, shapes: Shapes) -> list[Remedy]:
+    """Squeeze-and-excite blocks, each left float from the map that it pools to its gate."""
+    found = []
+    for block in excitations(model, shapes):
+        values = [block.features, block.gate, *(variables(layer)[0] for layer in block.layers)]
+        tensors = tuple(name for name in dict.fromkeys(map(name_of, values)) if name in plan.reads)
+        features = name_of(block.features)
+        if features in tensors and not plan.int8 & {name for name, _ in plan.reads[features]}:
+            found.append(Remedy(tensors, (features,)))
+    return found
+
+
+def needed(
+    offered: Sequence[Remedy],
+    errors: Mapping[str, float],
+    penalties: Mapping[str, float],
+    weigh: Callable[[Quantization], Mapping[str, float]],
+) -> tuple[list[Remedy], dict[str, float]]:
+    """The remedies to take, and the errors of the tensors that they give new grids."""
+
+    def error(remedy: Remedy, errors: Mapping[str, float] = errors) -> float:
+        return sum(errors.get(tensor, 0.0) for tensor in remedy.tensors)
+
+    wanted, slack, grids = [], _SLACK, Quantization({}, {}, {})
+    for remedy in sorted(offered, key=lambda x: error(x) / sum(penalties[t] for t in x.slowed)):
+        if error(remedy) <= slack:
+            slack -= error(remedy)
+        else:
+            wanted.append(remedy)
+            grids |= remedy.quantization
+    after = weigh(grids)
+    taken = [x for x in wanted if not x.freedoms or error(x, after) <= (1 - _LEAST_GAIN) * error(x)]
+    return taken, {tensor: after[tensor] for remedy in taken for tensor in remedy.freedoms}

@@ -1,0 +1,32 @@
+"""Telling from an engine's layers whether TensorRT 8.5 may have ignored a pin."""
+
+import onnx_ir as ir
+import pytest
+
+import quantkit as qk
+from quantkit.engine.builder import Recipe, start_build
+from quantkit.engine.dumps import Dump, Layer, Tensor
+from quantkit.engine.precision import Layers
+from tests.engine import tiny
+
+
+@pytest.mark.parametrize(
+    ("compiled", "others", "ignored"),
+    [
+        ("FP16", ["make_h"], True),
+        ("FP16", ["make_gated", "PWN(make_gate_1)"], True),
+        ("FP32", ["make_h"], False),
+        ("FP16", ["make_wide + PWN(PWN(make_gate), make_gated)"], False),
+        ("FP16", ["make_h", "make_gate"], False),
+        (None, ["make_h"], False),
+    ],
+)
+def test_a_pin_is_in_doubt_if_only_an_fp16_myelin_layer_can_hold_it(trt, compiled, others, ignored):
+    layers = [Layer(name, "PointWiseV2") for name in others]
+    if compiled:
+        ends = (Tensor("t", format=f"Row major linear {compiled} format"),)
+        layers.append(Layer("{ForeignNode[make_gate...make_y]}", "Myelin", ends, ends))
+    model = ir.from_proto(tiny.attention())
+    with start_build(Recipe(model, "model", "fp32"), qk.BuildOptions()) as build:
+        pinned = [node for node in model.graph if node.name == "make_gate"]
+        assert Layers(build.network, model).may_be_unpinned(pinned, Dump(layers, [])) == ignored
