@@ -5,6 +5,7 @@ python benchmarks/steps.py main --models DIR --photos DIR
 
 import argparse
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -16,32 +17,40 @@ from models import MODELS, chosen
 
 import quantkit as qk
 
-calibrate, fit, refinement, rounding = map(
+calibrate, fit, refinement, remedies, rounding = map(
     import_module,
     [
         "quantkit.api.calibrate",
-        *(f"quantkit.refine.{x}" for x in ("fit", "refinement", "rounding")),
+        *(f"quantkit.refine.{x}" for x in ("fit", "refinement", "remedies", "rounding")),
     ],
 )
 freedoms, round_layer = calibrate.freedoms, fit.round_layer
 
 
+@contextmanager
 def _restricted(**fields):
-    def restricted(*args):
-        return {name: replace(freedom, **fields) for name, freedom in freedoms(*args).items()}
+    def restricted(*args, **options):
+        return {name: replace(x, **fields) for name, x in freedoms(*args, **options).items()}
 
-    return patch.object(calibrate, "freedoms", restricted)
+    with (
+        patch.object(calibrate, "freedoms", restricted),
+        patch.object(remedies, "freedoms", restricted),
+    ):
+        yield
 
 
 def _own_bias(layer, *args):
     return replace(round_layer(layer, *args), bias=layer.bias)
 
 
-LEFT_OUT = {
-    "Migration": _restricted(group=None, extra_mul=False),
-    "Shift": _restricted(path=None, extra_add=False),
-    "Rounding": patch.object(rounding, "_round_in_blocks", lambda levels, _: np.rint(levels)),
-    "Bias correction": patch.object(fit, "round_layer", _own_bias),
+LEFT_OUT = {  # each gives a context in which the step is not taken
+    "Migration": lambda: _restricted(group=None, extra_mul=False),
+    "Shift": lambda: _restricted(path=None, extra_add=False),
+    "Rounding": lambda: patch.object(
+        rounding, "_round_in_blocks", lambda levels, _: np.rint(levels)
+    ),
+    "Bias correction": lambda: patch.object(fit, "round_layer", _own_bias),
+    "Slow remedies": lambda: patch.object(refinement, "needed", lambda *_: ([], {})),
 }
 
 
@@ -57,10 +66,10 @@ def row(name, args, output):
 
     figures = [kl()]
     # Mixed precision would make up for a missing step, so the others are measured without it.
-    with patch.object(refinement.Refinement, "mix", lambda self, *_: self.build([])):
+    with patch.object(refinement, "bargains", lambda _: []):
         figures.append(kl())
         for step in LEFT_OUT.values():
-            with step:
+            with step():
                 figures.append(kl())
     return f"| {name} | {' | '.join(f'{figure:.4f}' for figure in figures)} |"
 
