@@ -43,6 +43,9 @@ class Files:
     def cache(self):
         return self.out / f"{self.name}.cache"
 
+    def timings(self, batch):
+        return self.scratch / f"{self.name}.b{batch}.timings"
+
     def ranges(self):
         return self.out / f"{self.name}.entropy.json"
 
@@ -51,7 +54,7 @@ def describe():
     return {"tensorrt": tensorrt().name, "gpu": open_device().name}
 
 
-def build(files, label, path, batch, tactic_sources, timing_cache=None):
+def build(files, label, path, batch, tactic_sources, timing_cache):
     if files.engine(label, batch).exists():
         return {"reused": True}
     model = load_model(path)

@@ -34,7 +34,7 @@ def arguments():
     add("-o", "--out", type=Path, required=True)
     add("--labels", nargs="+", help="only these of fp16, implicit and the Q/DQ models' labels")
     add("--batches", type=int, nargs="+", default=[32, 1])
-    add("--jobs", type=int, default=2, help="builds at once; they share the GPU, so few gain")
+    add("--jobs", type=int, default=1, help="builds at once; they slow each other as much")
     add("--rounds", type=int, default=7, help="of 0.1 s for each engine")
     add("--timeout", type=float, default=420, help="seconds for one step")
     add("--tactic-sources", default=TACTICS)
@@ -110,7 +110,9 @@ def build_all(args, work, results):
             cpu.submit(run, [name, "float"], steps.simulate, files, "float", float_model)
             for label, path in variants(args, name).items():
                 for batch in args.batches:
-                    inputs = (files, label, path, batch, args.tactic_sources)
+                    # TensorRT 8.5 can fail to load the timings of what Myelin compiled.
+                    cache = None if MODELS[name].transformer else files.timings(batch)
+                    inputs = (files, label, path, batch, args.tactic_sources, cache)
                     gpu.submit(run, [name, "engines", label, batch], steps.build, *inputs)
                 if label == "implicit":
                     cpu.submit(run, [name, "ranges"], steps.entropy_ranges, files, path)

@@ -8,9 +8,8 @@ from quantkit.graph.plan import FOR_ACCURACY, Plan
 # By default a tensor stays float if it causes this many times its share of the error per share of
 # time, while the time added in all stays small...
 _OUTSIZED, _SMALL_TIME = 8, 0.01
-# ...or, whatever the time, if one percent of time removes this much error. While the error left is
-# above the tolerable, proportionately less will do.
-_SEVERE, _TOLERABLE = 0.0015 / 0.01, 0.016
+# ...or, whatever the time, if one percent of time removes this much error.
+_SEVERE = 0.0007 / 0.01
 _NEGLIGIBLE = 1e-5  # of the output's variance: about what FP16 itself costs
 _LEAST_SHARE = 0.9
 _MOST_ROUNDS = 6
@@ -44,17 +43,15 @@ def with_float(plan: Plan, tensors: Sequence[str]) -> Plan:
 def bargains(choices: Choices) -> list[str]:
     """The few tensors that cost much and save little."""
     kept: list[str] = []
-    spent = 0.0
-    left = total = choices.remaining([])
+    spent, total = 0.0, choices.remaining([])
     for tensor in choices.ranked():
         error, penalty = choices.errors[tensor], choices.penalties[tensor]
-        severe = _SEVERE * _TOLERABLE / max(left, _TOLERABLE)
-        if error < max(_NEGLIGIBLE, penalty * min(_OUTSIZED * total, severe)):
+        if error < max(_NEGLIGIBLE, penalty * min(_OUTSIZED * total, _SEVERE)):
             continue
-        affordable = spent + penalty <= _SMALL_TIME or error >= penalty * severe
+        affordable = spent + penalty <= _SMALL_TIME or error >= penalty * _SEVERE
         if affordable and with_float(choices.plan, [*kept, tensor]).int8_share >= _LEAST_SHARE:
             kept.append(tensor)
-            spent, left = spent + penalty, left - error
+            spent += penalty
     return kept
 
 

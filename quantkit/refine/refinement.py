@@ -7,7 +7,10 @@ import onnx_ir as ir
 
 from quantkit.check.costs import tensor_costs
 from quantkit.data.samples import SampleSet
-from quantkit.graph.placement import place
+from quantkit.graph.edit import name_of
+from quantkit.graph.heads import heads
+from quantkit.graph.layers import layer_of
+from quantkit.graph.placement import follows_last_pool, place
 from quantkit.graph.plan import Plan
 from quantkit.graph.qdq import Quantized, with_qdq
 from quantkit.graph.quantization import Quantization
@@ -19,6 +22,8 @@ from quantkit.refine.remedies import Remedy, needed
 from quantkit.refine.rewrite import rewrite
 
 _WEIGHING_SAMPLES = 16
+# A last layer's error falls on all classes alike, but most of them are too unlikely to matter.
+_CLASSIFIER_WEIGHT = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Refinement:
         remedies, remedied = needed(self.offered, errors, penalties, weigh)
         chosen = self.taking(remedies)
         errors = {tensor: remedied.get(tensor, errors[tensor]) for tensor in chosen.plan.reads}
+        for tensor in _classified(self.model, self.shapes) & errors.keys():
+            errors[tensor] *= _CLASSIFIER_WEIGHT
         choices = Choices(
             chosen.plan, errors, float_penalties(self.model, chosen.plan, self.shapes)
         )
@@ -68,3 +75,9 @@ class Refinement:
         if excess:
             kept = meet_target(choices, kept, lambda kept: excess(chosen.build(kept).model))
         return chosen.build(kept)._replace(slowed=[t for remedy in remedies for t in remedy.slowed])
+
+
+def _classified(model: ir.Model, shapes: Shapes) -> set[str]:
+    """The pooled features that a last layer turns into the model's outputs."""
+    layers = (layer_of(value.producer()) for value in heads(model, shapes))
+    return {name_of(x.input) for x in layers if x and follows_last_pool(x.input)}

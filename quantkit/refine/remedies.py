@@ -7,6 +7,8 @@ into several float ones. So a remedy is left out where the model does well witho
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 import onnx_ir as ir
 
@@ -20,8 +22,8 @@ from quantkit.refine.fit import fit
 from quantkit.refine.freedoms import Freedom, freedoms
 from quantkit.refine.mixed import with_float
 
-_SLACK = 0.003  # of the output's variance: the error left unremedied, where that saves most time
-_LEAST_GAIN = 0.25  # the share of its tensors' error that a remedy has to remove
+# Leaving remedies out may add this share to the error, within these parts of the outputs' variance.
+_SLACK, _LEAST_SLACK, _MOST_SLACK = 0.25, 0.0003, 0.001
 
 
 @dataclass(frozen=True)
@@ -73,17 +75,17 @@ def needed(
     weigh: Callable[[Quantization], Mapping[str, float]],
 ) -> tuple[list[Remedy], dict[str, float]]:
     """The remedies to take, and the errors of the tensors that they give new grids."""
-
-    def error(remedy: Remedy, errors: Mapping[str, float] = errors) -> float:
-        return sum(errors.get(tensor, 0.0) for tensor in remedy.tensors)
-
-    wanted, slack, grids = [], _SLACK, Quantization({}, {}, {})
-    for remedy in sorted(offered, key=lambda x: error(x) / sum(penalties[t] for t in x.slowed)):
-        if error(remedy) <= slack:
-            slack -= error(remedy)
-        else:
-            wanted.append(remedy)
-            grids |= remedy.quantization
+    grids = reduce(or_, (remedy.quantization for remedy in offered), Quantization({}, {}, {}))
     after = weigh(grids)
-    taken = [x for x in wanted if not x.freedoms or error(x, after) <= (1 - _LEAST_GAIN) * error(x)]
+
+    def gain(remedy: Remedy) -> float:
+        return sum(errors[tensor] - after.get(tensor, 0.0) for tensor in remedy.tensors)
+
+    least = sum(errors.values()) - sum(max(gain(remedy), 0) for remedy in offered)
+    taken, slack = [], min(max(_SLACK * least, _LEAST_SLACK), _MOST_SLACK)
+    for remedy in sorted(offered, key=lambda x: gain(x) / sum(penalties[t] for t in x.slowed)):
+        if gain(remedy) <= slack:
+            slack -= max(gain(remedy), 0)
+        else:
+            taken.append(remedy)
     return taken, {tensor: after[tensor] for remedy in taken for tensor in remedy.freedoms}

@@ -9,7 +9,7 @@ X = normal(32, 16, 6, 6)
 
 
 def block(spread):
-    """EfficientNet's, with `spread` between the channels of its two activations."""
+    """EfficientNet's, with `spread` between channels of its activations, and a float bypass."""
     gains = np.float32(np.geomspace(1, spread, 16) / spread**0.5).reshape(-1, 1, 1, 1)
     return model(
         """(float[N,16,6,6] x) => (float[N,16,6,6] y) {
@@ -17,8 +17,10 @@ def block(spread):
             deep = Conv<group=16, pads=[1,1,1,1]>(a, w2)  s2 = Sigmoid(deep)  b = Mul(deep, s2)
             pooled = ReduceMean<axes=[2,3]>(b)
             squeezed = Conv(pooled, w3)  r = Relu(squeezed)  excited = Conv(r, w4)
-            gate = Sigmoid(excited)  c = Mul(b, gate)  y = Conv(c, w5)
+            gate = Sigmoid(excited)  c = Mul(b, gate)  z = Conv(c, w5)
+            bypass = Div(x, spread)  y = Sub(z, bypass)
         }""",
+        spread=float(spread),
         w1=weight(16, 16, 1, 1) * gains,
         w2=weight(16, 1, 3, 3) * gains[::-1] ** 2,
         w3=weight(4, 16, 1, 1) / spread,
@@ -33,7 +35,7 @@ def arithmetic(proto):
 
 def test_an_easy_block_is_int8_throughout_and_gains_no_op():
     for options in ({}, {"fast": True}):
-        result = assert_quantizes(block(1), {"x": X}, "wide deep squeezed excited y", **options)
+        result = assert_quantizes(block(1), {"x": X}, "wide deep squeezed excited z", **options)
         assert ranges(result.model).keys() == {"x", "a", "b", "pooled", "r", "gate", "c"}
         assert arithmetic(result.model) == arithmetic(block(1))
         assert not result.slowed
