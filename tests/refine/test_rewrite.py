@@ -136,7 +136,7 @@ def test_before_rounding_the_rewritten_model_computes_what_the_original_did(seed
 def test_the_written_model_is_plain_qdq_and_computes_what_was_fitted(seed):
     refinement = refinement_of(seed)
     for kept in subsets(refinement, seed):
-        model, plan, _ = refinement.build(kept)
+        model, plan, *_ = refinement.build(kept)
         assert_plain_qdq(model)
         actual = run(model, x=X)
         for name, expected in run(described(refinement, plan), x=X).items():
@@ -148,7 +148,7 @@ def test_the_written_model_is_plain_qdq_and_computes_what_was_fitted(seed):
 def test_what_was_fitted_can_be_read_back_from_the_written_model(seed):
     refinement = refinement_of(seed)
     fitted, kept = refinement.quantization, subsets(refinement, seed)[1]
-    model, plan, _ = refinement.build(kept)
+    model, plan, *_ = refinement.build(kept)
     found = recover(refinement.model, model, refinement.shapes)
     assert found.reads == in_float_names(refinement, plan).reads
     assert found.layers.keys() == plan.int8
