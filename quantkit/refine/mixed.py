@@ -40,18 +40,25 @@ def with_float(plan: Plan, tensors: Sequence[str]) -> Plan:
     return Plan(tuple(layers), reads)
 
 
-def bargains(choices: Choices) -> list[str]:
-    """The few tensors that cost much and save little."""
+def bargains(choices: Choices, free: set[str]) -> list[str]:
+    """The few tensors that cost much and save little, then those in `free`, which save nothing."""
     kept: list[str] = []
+
+    def has_room(tensor: str) -> bool:
+        return with_float(choices.plan, [*kept, tensor]).int8_share >= _LEAST_SHARE
+
     spent, total = 0.0, choices.remaining([])
     for tensor in choices.ranked():
         error, penalty = choices.errors[tensor], choices.penalties[tensor]
         if error < max(_NEGLIGIBLE, penalty * min(_OUTSIZED * total, _SEVERE)):
             continue
         affordable = spent + penalty <= _SMALL_TIME or error >= penalty * _SEVERE
-        if affordable and with_float(choices.plan, [*kept, tensor]).int8_share >= _LEAST_SHARE:
+        if affordable and has_room(tensor):
             kept.append(tensor)
             spent += penalty
+    for tensor in sorted(free.difference(kept), key=lambda t: (-choices.penalties[t], t)):
+        if has_room(tensor):
+            kept.append(tensor)
     return kept
 
 

@@ -18,7 +18,7 @@ from quantkit.graph.shapes import Shapes
 from quantkit.refine.engine_time import float_penalties, remedy_penalties
 from quantkit.refine.freedoms import Freedom
 from quantkit.refine.mixed import Choices, bargains, meet_target, with_float
-from quantkit.refine.remedies import Remedy, needed
+from quantkit.refine.remedies import Remedy, better_float, needed
 from quantkit.refine.rewrite import rewrite
 
 _WEIGHING_SAMPLES = 16
@@ -71,7 +71,7 @@ class Refinement:
         choices = Choices(
             chosen.plan, errors, float_penalties(self.model, chosen.plan, self.shapes)
         )
-        kept = bargains(choices)
+        kept = bargains(choices, better_float(remedies))
         if excess:
             kept = meet_target(choices, kept, lambda kept: excess(chosen.build(kept).model))
         return chosen.build(kept)._replace(slowed=[t for remedy in remedies for t in remedy.slowed])

@@ -13,6 +13,7 @@ from operator import or_
 import onnx_ir as ir
 
 from quantkit.graph.edit import name_of, variables
+from quantkit.graph.layers import layer_of
 from quantkit.graph.placement import excitations
 from quantkit.graph.plan import Plan
 from quantkit.graph.quantization import Quantization
@@ -34,6 +35,7 @@ class Remedy:
     slowed: tuple[str, ...]  # the feature maps that then pass through more kernels
     freedoms: Mapping[str, Freedom] = field(default_factory=dict)
     quantization: Quantization = field(default_factory=lambda: Quantization({}, {}, {}))
+    idle: str = ""  # the input of a depthwise layer that then writes floats, and so runs in FP16
 
 
 def added_ops(
@@ -64,8 +66,24 @@ def float_blocks(model: ir.Model, plan: Plan, shapes: Shapes) -> list[Remedy]:
         tensors = tuple(name for name in dict.fromkeys(map(name_of, values)) if name in plan.reads)
         features = name_of(block.features)
         if features in tensors and not plan.int8 & {name for name, _ in plan.reads[features]}:
-            found.append(Remedy(tensors, (features,)))
+            found.append(Remedy(tensors, (features,), idle=_depthwise_input(block.features, plan)))
     return found
+
+
+def _depthwise_input(features: ir.Value, plan: Plan) -> str:
+    """The input of the depthwise layer that writes `features`, if nothing else reads it in INT8."""
+    node = features.producer()
+    while node is not None and not layer_of(node) and variables(node):
+        node = variables(node)[0].producer()
+    layer = layer_of(node)
+    if layer is None or not 1 < layer.groups == layer.in_channels:
+        return ""
+    return name_of(layer.input) if len(plan.reads.get(name_of(layer.input), ())) == 1 else ""
+
+
+def better_float(taken: Sequence[Remedy]) -> set[str]:
+    """Tensors whose added ops would only prepare the input of a layer that runs in FP16."""
+    return {x.idle for x in taken} & {t for x in taken for t in x.freedoms if t in x.slowed}
 
 
 def needed(
