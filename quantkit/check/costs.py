@@ -5,7 +5,7 @@ the rest, and a try reruns only the part of the model after it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,6 +85,7 @@ def tensor_costs(
 
 
 Unit = tuple[str, ...]
+Task = tuple[Unit, Callable[[Tensors], Tensors], list[Tensors]]
 
 
 class _Trials:
@@ -109,30 +110,26 @@ class _Trials:
     def run(self, units: Sequence[Unit], groups: Sequence[Sequence[int]]) -> None:
         segments, count = self.segments, len(self.segments.plain)
         feeds = [self.samples.batch(indices, self.batch) for indices in groups]
-        truths = list(ordered_map(lambda feed: segments.run(feed, range(count), {}), feeds))
+        truths = list(ordered_map(lambda feed: segments.run(feed, range(count)), feeds))
 
-        def attempt(task: tuple[Unit, int, list[Tensors]]) -> tuple[Unit, list[float]]:
-            unit, start, states = task
-            changed = segments.quantizing(unit)
-            results = (segments.run(state, range(start, count), changed) for state in states)
-            return unit, list(map(self._distance, results, truths, feeds))
+        def attempt(task: Task) -> tuple[Unit, list[float]]:
+            unit, rest, states = task
+            return unit, list(map(self._distance, map(rest, states), truths, feeds))
 
         attempts = ordered_map(attempt, self._tasks(units, feeds))
         for unit, errors in track(attempts, "Weighing layers", len(units)):
             self.errors.setdefault(unit, []).extend(errors)
 
-    def _tasks(
-        self, units: Sequence[Unit], states: list[Tensors]
-    ) -> Iterator[tuple[Unit, int, list[Tensors]]]:
+    def _tasks(self, units: Sequence[Unit], states: list[Tensors]) -> Iterator[Task]:
         """Each unit, with the float model's tensors at the first segment that it changes."""
         touched = {unit: self.segments.touched_by(unit) for unit in units}
         reached = 0
         for start, unit in sorted(
             (indices[0], unit) for unit, indices in touched.items() if indices
         ):
-            states = [self.segments.run(state, range(reached, start), {}) for state in states]
+            states = [self.segments.run(state, range(reached, start)) for state in states]
             reached = start
-            yield unit, start, states
+            yield unit, self.segments.quantizing(unit), states
 
     def _distance(self, result: Tensors, truth: Tensors, feed: Tensors) -> float:
         errors = []

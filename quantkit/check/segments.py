@@ -1,20 +1,26 @@
 """A model cut into consecutive pieces, so that a change to one layer reruns only what follows."""
 
 import bisect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import onnx_ir as ir
+from onnx import TensorProto
 
 from quantkit.graph.edit import along, name_of, variables
 from quantkit.graph.layers import Layer
 from quantkit.graph.part import Part
+from quantkit.graph.placement import Read
 from quantkit.graph.quantization import Grid, Quantization
 from quantkit.graph.shapes import Shapes
 from quantkit.observe.session import Session
 from quantkit.runner import Tensors
 
 _MOST = 32  # each cut costs a change of memory layout
+_GPU_NODES = 1000  # to a segment: a GPU takes far longer to start a session than to run it
+_KEPT = 2  # sessions with switches; each holds its weights twice
+_SWITCHES = "quantkit/int8"  # input: 1 for each tensor that is INT8, else 0
 
 
 class Segments:
@@ -37,20 +43,37 @@ class Segments:
             for value in variables(node)
         } | {name_of(value): len(self._nodes) for value in kept}
         self._starts = [*self._cuts(), len(self._nodes)]
-        self.plain = [self._session(index, ()) for index in range(len(self._starts) - 1)]
+        self.plain = [self._session(index, {}) for index in range(len(self._starts) - 1)]
+        reads = {read: tensor for tensor, uses in quantization.reads.items() for read in uses}
+        self._switched = lru_cache(_KEPT)(partial(self._session, reads=reads))
+        self._numbers = {tensor: number for number, tensor in enumerate(quantization.reads)}
 
-    def quantizing(self, tensors: Collection[str]) -> dict[int, Session]:
-        """The segments that change when these tensors, and the layers that read them, are INT8."""
-        return {index: self._session(index, tensors) for index in self.touched_by(tensors)}
+    def quantizing(self, tensors: Collection[str]) -> Callable[[Tensors], Tensors]:
+        """The rest of the model from the first segment that these tensors touch.
+
+        They, and the layers that read them, are INT8.
+        """
+        touched = self.touched_by(tensors)
+        changed = {index: self._switched(index) for index in touched}
+        switches = np.zeros(len(self._numbers), np.int64)
+        switches[[self._numbers[tensor] for tensor in tensors]] = 1
+        sessions = [changed.get(index, plain) for index, plain in enumerate(self.plain)]
+        rest = range(touched[0], len(sessions))
+        return lambda live: self._run(live, rest, sessions, {_SWITCHES: switches})
 
     def touched_by(self, tensors: Collection[str]) -> list[int]:
         readers = (name for tensor in tensors for name, _ in self._quantization.reads[tensor])
         places = (self._place[name] for name in readers if name in self._place)
         return sorted({bisect.bisect(self._starts, place) - 1 for place in places})
 
-    def run(self, live: Tensors, indices: range, changed: Mapping[int, Session]) -> Tensors:
+    def run(self, live: Tensors, indices: range) -> Tensors:
+        return self._run(live, indices, self.plain, {})
+
+    def _run(
+        self, live: Tensors, indices: range, sessions: Sequence[Session], more: Tensors
+    ) -> Tensors:
         for index in indices:
-            live = live | changed.get(index, self.plain[index]).run(live)
+            live = live | sessions[index].run(live | more)
             end = self._starts[index + 1]
             live = {name: x for name, x in live.items() if self._last_read.get(name, -1) >= end}
         return live
@@ -64,9 +87,12 @@ class Segments:
             for name in map(name_of, node.outputs):
                 if name not in self._shapes.types:
                     blocked_until = max(blocked_until, self._last_read.get(name, 0))
-        return [0, *allowed[:: len(allowed) // _MOST + 1]]
+        most = _MOST if self._device == "cpu" else min(_MOST, len(self._nodes) // _GPU_NODES + 1)
+        step = len(allowed) // most + 1
+        return [0, *allowed[step::step]]
 
-    def _session(self, index: int, tensors: Collection[str]) -> Session:
+    def _session(self, index: int, reads: Mapping[Read, str]) -> Session:
+        """A segment in which an input can switch each tensor of `reads` to INT8."""
         start, end = self._starts[index : index + 2]
         nodes, part = self._nodes[start:end], Part(self._model)
         made = [name_of(value) for node in nodes for value in node.outputs]
@@ -74,23 +100,34 @@ class Segments:
         for name in sorted(needed.difference(made)):
             dims = self._shapes.dims.get(name)
             part.take(name, self._shapes.types[name], dims and [None] * len(dims))
-        reads = {read: tensor for tensor in tensors for read in self._quantization.reads[tensor]}
+        if reads:
+            part.take(_SWITCHES, TensorProto.INT64, [None])
+
+        @cache
+        def switch(tensor: str) -> str:
+            return part.op("Gather", _SWITCHES, np.array(self._numbers[tensor]))
+
+        @cache
+        def quantized(tensor: str) -> str:
+            on = part.op("Cast", switch(tensor), to=TensorProto.BOOL)
+            return part.op("Where", on, self._snap(part, tensor), tensor)
+
         for node in nodes:
-            inputs = {
-                i: self._snap(part, tensor)
-                for i in range(len(node.inputs))
-                if (tensor := reads.get((name_of(node), i)))
-            }
+            places = ((name_of(node), i) for i in range(len(node.inputs)))
+            tensors = {place[1]: reads[place] for place in places if place in reads}
+            inputs = {i: quantized(tensor) for i, tensor in tensors.items()}
             rounded = self._quantization.layers.get(name_of(node)) if inputs else None
-            if rounded:
-                inputs[1] = part.constant(rounded.weight)
-            proto = part.copy(node, inputs)
-            if rounded:
-                layer, result = Layer(node), proto.output[0]
-                change = along(rounded.bias - layer.bias, layer.channel_axis, layer.weight.ndim)
-                proto.output[0] = f"{result}/quantkit"
-                part.op("Add", proto.output[0], change)
-                part.proto.graph.node[-1].output[0] = result
+            if not rounded:
+                part.copy(node, inputs)
+                continue
+            layer, on = Layer(node), switch(tensors[min(tensors)])
+            inputs[1] = part.op("Gather", np.stack([layer.weight, rounded.weight]), on)
+            change = along(rounded.bias - layer.bias, layer.channel_axis, layer.weight.ndim)
+            change_if_on = part.op("Gather", np.stack([0 * change, change]), on)
+            proto, result = part.copy(node, inputs), name_of(node.outputs[0])
+            proto.output[0] = f"{result}/quantkit"
+            part.op("Add", proto.output[0], change_if_on)
+            part.proto.graph.node[-1].output[0] = result
         part.give(name for name in made if self._last_read.get(name, -1) >= end)
         return Session(part, "the model", self._device)
 

@@ -10,6 +10,7 @@ import pytest
 import quantkit as qk
 from calibrators.scales import Scales, render_scales
 from quantkit.engine.builder import Recipe, start_build
+from quantkit.engine.precision import Layers
 from quantkit.graph.io import load_model
 from tests.engine import tiny
 
@@ -103,6 +104,16 @@ def test_a_normalisation_that_overflows_fp16_is_right_by_default(build):
 def test_samples_keep_an_overflowing_convolution_right(build):
     proto, x = tiny.overflowing_cnn(), tiny.images(2) * 1000
     assert error(build(proto, [x], precision="fp16", batch=2).path, proto, x=x) < 0.01
+
+
+def test_ignored_pins_cause_a_second_build_without_fp16(build, trt, monkeypatch):
+    if trt.obeys_all_pins:
+        pytest.skip(f"{trt.name} obeys all pins")
+    monkeypatch.setattr(Layers, "may_be_unpinned", lambda *args: True)
+    proto, x = tiny.overflowing_cnn(), tiny.images(2) * 1000
+    engine = build(proto, [x], precision="fp16", batch=2).path
+    assert "FP16" not in qk.view_engine(engine).to_dict()["precisions"]
+    assert error(engine, proto, x=x) < 0.01
 
 
 @pytest.mark.parametrize(("first", "second"), [(500, 1), (1, 100_000)])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from quantkit.check import segments
 from quantkit.check.costs import layer_costs
 from tests.engine.tiny import normal, run
 from tests.quantized import calibrate, sensitive
@@ -25,9 +26,12 @@ def test_a_layers_cost_is_the_error_of_the_model_with_it_alone_in_int8():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_graph_can_be_cut_into_segments(seed):
+def test_any_graph_can_be_cut_into_segments(seed, monkeypatch):
     x = normal(4, WIDTH, 4, 4)
     result = calibrate(random_model(seed), x)
     costs = costs_of(result, x)
     assert {name for cost in costs for name in cost.layers} >= result.plan.int8
     assert all(0 <= cost.error < 0.1 for cost in costs)
+    monkeypatch.setattr(segments, "_MOST", 1)  # as on a GPU
+    whole = {cost.tensor: cost.error for cost in costs_of(result, x)}
+    assert whole == pytest.approx({cost.tensor: cost.error for cost in costs}, rel=0.05, abs=1e-9)

@@ -14,7 +14,8 @@ def block(spread, kernel=3):
     return model(
         """(float[N,16,6,6] x) => (float[N,16,6,6] y) {
             wide = Conv(x, w1)  s1 = Sigmoid(wide)  a = Mul(wide, s1)
-            deep = Conv<group=16, auto_pad="SAME_UPPER">(a, w2)  s2 = Sigmoid(deep)  b = Mul(deep, s2)
+            deep = Conv<group=16, auto_pad="SAME_UPPER">(a, w2)
+            s2 = Sigmoid(deep)  b = Mul(deep, s2)
             pooled = ReduceMean<axes=[2,3]>(b)
             squeezed = Conv(pooled, w3)  r = Relu(squeezed)  excited = Conv(r, w4)
             gate = Sigmoid(excited)  c = Mul(b, gate)  z = Conv(c, w5)
