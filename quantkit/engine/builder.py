@@ -22,7 +22,7 @@ from quantkit.graph.fp16 import is_fp16, to_fp16
 from quantkit.graph.fp32_nodes import QDQ, staying_fp32
 from quantkit.graph.io import input_specs, save_model, spec_of
 from quantkit.graph.qdq import state_kernel_shapes
-from quantkit.runner import fixed_batch
+from quantkit.runner import batch_dimension, fixed_batch
 
 _FIXED_SIZE = "The graph may rely on its input's size: export it with that size, or a free one."
 
@@ -159,7 +159,7 @@ class Build:
     def _check_batch(self, batched: set[str]) -> None:
         """A Reshape to [1, -1] takes any batch without complaint, and mixes up its samples."""
         inputs = map(self.network.get_input, range(self.network.num_inputs))
-        batch = next((tensor.shape[0] for tensor in inputs if len(tensor.shape)), -1)
+        batch = batch_dimension(tuple(tensor.shape) for tensor in inputs)
         for tensor in map(self.network.get_output, range(self.network.num_outputs)):
             if self._resized and tensor.name in batched and tensor.shape[0] not in (batch, -1):
                 raise QuantkitError(

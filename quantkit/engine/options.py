@@ -1,5 +1,6 @@
 """What a user can choose about a build."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,9 +42,8 @@ class BuildOptions:
 
     def __post_init__(self) -> None:
         for name in (*_LISTS, "keep_float"):
-            if isinstance(
-                value := getattr(self, name), str
-            ):  # or it would be read letter by letter
+            value = getattr(self, name)
+            if isinstance(value, str | os.PathLike):  # or text would be read letter by letter
                 object.__setattr__(self, name, (value,))
         if self.precision not in (None, *PRECISIONS):
             raise QuantkitError(f"--precision is fp32, fp16 or int8, not {self.precision!r}.")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from calibrators.errors import QuantkitError
 from quantkit.engine.options import BuildOptions
-from quantkit.runner import TensorSpec
+from quantkit.runner import TensorSpec, fixed_batch
 
 Shape = tuple[int, ...]
 
@@ -102,13 +102,10 @@ def _sized(
         rows = 1 if shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4) else 2  # NHWC or NCHW
         shape[rows] = options.height or shape[rows]
         shape[rows + 1] = options.width or shape[rows + 1]
-    batched = [shape for shape in shapes.values() if shape]
-    leading = batched[0][0] if batched else None
-    for shape in batched:
-        if not isinstance(shape[0], int):
-            shape[0] = options.batch or (leading if isinstance(leading, int) else 1)
-        elif shape[0] == leading:
-            shape[0] = options.batch or leading
+    fixed = fixed_batch(inputs)
+    for shape in shapes.values():
+        if shape and (shape[0] == fixed or not isinstance(shape[0], int)):
+            shape[0] = options.batch or fixed or 1
     return shapes
 
 

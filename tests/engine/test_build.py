@@ -198,3 +198,9 @@ def test_without_a_gpu_the_error_says_what_is_missing(build, tmp_path, monkeypat
     assert done.returncode == 2
     installed = find_spec("cuda") or find_spec("pycuda")
     assert ("No usable NVIDIA GPU" if installed else "pip install cuda-bindings") in done.stderr
+
+
+def test_a_new_batch_is_taken_behind_an_input_without_a_batch_axis():
+    proto = tiny.model("(float[3] mean, float[1,8,3] x) => (float[1,8,3] y) { y = Sub(x, mean) }")
+    with parsed(proto, batch=5) as build:
+        assert tuple(build.network.get_output(0).shape) == (5, 8, 3)

@@ -109,3 +109,14 @@ def test_a_batch_is_split_and_padded_to_fit(limits, count, expected):
 def test_a_batch_that_cannot_fit(feed, message):
     with pytest.raises(QuantkitError, match=message):
         run_fitted(lambda feed, _: {"sum": feed["x"].sum()}, feed, [batches(4, 4)], "e")
+
+
+@pytest.mark.parametrize(("first", "batch", "expected"), [("n", None, 1), ("n", 5, 5), (1, 5, 5)])
+def test_the_batch_is_not_that_of_a_lesser_input_that_comes_first(first, batch, expected):
+    (profile,) = profiles({"mean": (3,), "x": (first, 8, 3)}, batch=batch)
+    assert [bounds.opt for bounds in profile.values()] == [(3,), (expected, 8, 3)]
+
+
+def test_one_plugin_needs_no_list(tmp_path):
+    for path in ("library.so", tmp_path):
+        assert list(BuildOptions(plugins=path).plugins) == [path]
