@@ -10,7 +10,7 @@ from quantkit.check.compare import compare
 from quantkit.data.labels import read_labels
 from quantkit.data.samples import open_samples
 from quantkit.runner import TensorSpec
-from tests.check.models import answering, compared
+from tests.check.models import Table, answering, compared, rows
 
 # x1, y1, x2, y2, score, class
 CAT, DOG, BIRD = [8, 16, 24, 32, 0.9, 0], [30, 20, 60, 44, 0.8, 2], [2, 36, 12, 46, 0.7, 1]
@@ -179,3 +179,25 @@ def test_neighbours_survive_a_rotation_but_not_a_shuffle():
     shuffled = compared(vectors, np.roll(vectors, 1, axis=0)).to_dict()
     assert rotated["neighbour_overlap"] > 0.99 and rotated["agreement"] < 0.5
     assert shuffled["neighbour_overlap"] == pytest.approx(10 / 199, abs=0.03)
+
+
+def against_itself(name, arrays):
+    """The comparison for a model whose output has another shape for each sample."""
+    runner = Table({name: arrays[0]}, batch=1)
+    runner.run = lambda feed: {name: arrays[feed["row"].item()]}
+    return compare(runner, runner, rows(len(arrays)))
+
+
+def test_vectors_of_differing_lengths_are_refused_as_embeddings():
+    with pytest.raises(qk.QuantkitError, match="--task tensor"):
+        against_itself("audio", [normal(1, 16000), normal(1, 15999)])
+
+
+def test_the_first_image_may_hold_no_instance():
+    assert against_itself("keypoints", [normal(0, 17, 3), normal(2, 17, 3)]).agreement == 1
+
+
+def test_a_later_image_may_hold_no_mask():
+    masks = special.expit(normal(1, 1, 8, 8))
+    result = against_itself("masks", [masks, masks[:0]])
+    assert (result.task, result.agreement, result.figures["same_pixels"]) == ("segmentation", 1, 1)

@@ -1,4 +1,4 @@
-"""Metrics that fit a model's outputs. A new task is one file here and one entry in `TASKS`."""
+"""Metrics that fit a model's outputs. A new task is one file here and one entry in `_IN_ORDER`."""
 
 from calibrators.errors import QuantkitError
 from quantkit.check.tasks.base import Probe, Task

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrators.errors import QuantkitError
 from quantkit.check import closeness
 from quantkit.check.tasks.base import Measure, Pair, Probe, Task, mentions
 
@@ -45,6 +46,11 @@ class Embedding(Task):
         return None
 
     def measure(self, pair: Pair) -> Measure:
+        if pair.reference[self.output].size % self.width:
+            raise QuantkitError(
+                f"The length of the output {self.output!r} differs between samples, so it does "
+                "not hold embeddings. Use --task tensor."
+            )
         both = np.stack([pair.reference[self.output], pair.candidate[self.output]])
         both = both.astype(np.float64).reshape(2, -1, self.width)
         if not both.size:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from quantkit.check.closeness import Slice, by_range
+from quantkit.check.closeness import Slice, by_range, whole
 from quantkit.check.tasks import boxes, scores
 from quantkit.check.tasks.base import mentions
 from quantkit.runner import Tensors
@@ -36,11 +36,11 @@ class Joined:
     @classmethod
     def fit(cls, outputs: Tensors, asked: bool) -> "Joined | None":
         for name, array in outputs.items():
-            if array.ndim != 3 or array.dtype.kind != "f":
+            if array.ndim != 3 or array.dtype.kind != "f" or not array.size:
                 continue
             for axis in sorted((1, 2), key=lambda axis: array.shape[axis]):
                 rows = np.moveaxis(array[0], axis - 1, 1)
-                if rows.shape[1] < 5 or not len(rows) or not scores.in_unit_range(rows[:, 4:]):
+                if rows.shape[1] < 5 or not scores.in_unit_range(rows[:, 4:]):
                     continue
                 if asked or (rows[:, :4].max(axis=0) > PIXELS).all():
                     objectness = axis == 2 and _has_objectness(rows)
@@ -93,7 +93,7 @@ class Split:
         return None
 
     def slices(self, outputs: Tensors) -> tuple[Slice, ...]:
-        return tuple(Slice(name) for name in outputs)
+        return whole(outputs)
 
     def decode(self, outputs: Tensors, lowest: float) -> np.ndarray:
         shares = outputs[self.scores][0]

@@ -86,7 +86,9 @@ class Segmentation(Task):
 
     def _read(self, outputs: Tensors) -> tuple[np.ndarray, np.ndarray]:
         """The class of each pixel, and the probabilities behind it."""
-        planes = _planes(outputs[self.output], self.channels_last)
+        array = outputs[self.output]
+        # A model that gives a mask for each instance may find none.
+        planes = _planes(array, self.channels_last) if array.size else np.zeros((1, 1, 1))
         if self.form == "classes":
             return planes[0].astype(np.int64), planes
         planes = planes.astype(np.float32)
