@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from calibrators.errors import QuantkitError
+from calibrators.wording import some
 from quantkit.data.label_files import read_class_names, read_coco, read_table
 from quantkit.data.label_names import NameIndex, composed
 from quantkit.data.samples import SampleSet
+from quantkit.data.stored import DAMAGE
 from quantkit.documents import read_json
 
 LabelSource = str | PathLike[str] | Sequence[Any] | np.ndarray | Mapping[str, Any]
@@ -41,7 +43,7 @@ class Labels:
             (self.unlabelled, "Samples with no label"),
         ):
             if names:
-                notes.append(f"{what}: {len(names):,} ({_first(names)}).")
+                notes.append(f"{what}: {len(names):,} ({some(names, 5)}).")
         return notes
 
     def numbered(self, count: int) -> "Labels":
@@ -93,7 +95,7 @@ class Labels:
                 raise QuantkitError(f"--classes lists {name!r} twice. Give each its own name.")
         raise QuantkitError(
             f"{self.source}: the class {name!r} is not among those of --classes "
-            f"({_first(self.classes)}). Spell it the same in both."
+            f"({some(self.classes, 5)}). Spell it the same in both."
         )
 
 
@@ -199,7 +201,7 @@ def _from_folders(root: Path, samples: SampleSet) -> Labels:
 def _read_array(path: Path) -> list[Any]:
     try:
         return list(np.load(path, mmap_mode="r").reshape(-1).tolist())
-    except (OSError, ValueError, EOFError, AttributeError):
+    except (OSError, AttributeError, *DAMAGE):
         raise QuantkitError(f"Cannot read {path} as an array. Write it with numpy.save.") from None
 
 
@@ -227,7 +229,3 @@ def _integer(text: str) -> int | None:
         text = _text(float(text))
     match = re.fullmatch(r"([+-]?\d{1,9})(?:[.,]0{1,2})?", text)
     return int(match[1]) if match else None
-
-
-def _first(names: Sequence[str], count: int = 5) -> str:
-    return ", ".join(names[:count]) + (", ..." if len(names) > count else "")

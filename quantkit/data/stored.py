@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from calibrators.errors import QuantkitError
 from quantkit.data.spool import Spool
 
-_DAMAGE = (
+DAMAGE = (
     *(ValueError, TypeError, EOFError, SyntaxError, TokenError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error, struct.error),
 )
@@ -145,7 +145,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise QuantkitError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except _DAMAGE:
+    except DAMAGE:
         raise QuantkitError(
             f"{path} is not a .npy or .npz file, or is damaged or cut short. "
             "Write it again with numpy.savez."

@@ -138,3 +138,12 @@ def test_labels_counted_from_one_are_refused():
 def test_a_stray_word_among_indices_is_named():
     with pytest.raises(qk.QuantkitError, match="'n/a', which is not a class index"):
         read_labels([0, "n/a", 2], rows(3)).numbered(3)
+
+
+@pytest.mark.parametrize("damage", ["header", "archive"])
+def test_a_damaged_array_of_labels_is_refused(tmp_path, damage):
+    path = tmp_path / "y.npy"
+    np.save(path, [2, 0, 1])
+    path.write_bytes(path.read_bytes().replace(b"}", b" ") if damage == "header" else b"PK\3\4")
+    with pytest.raises(qk.QuantkitError, match="as an array"):
+        read_labels(path, rows(3))
