@@ -82,6 +82,10 @@ def calibrate(
         render_scales(Scales({"x": 1.0}), scales_format or "quantkit")
         if output.resolve() in (save_scales.resolve(), companion_of(save_scales).resolve()):
             raise QuantkitError(f"{output} would be written twice. Rename it, or {save_scales}.")
+        if not fast:
+            check_output(companion_of(save_scales), [model])
+    elif scales_format:
+        raise QuantkitError("--scales-format needs --save-scales. Add that, or leave it out.")
     calibrator = calibrator_named(method)
     result = api.calibrate(
         model, samples, calibrator=calibrator, options=options, labels=labels, classes=classes

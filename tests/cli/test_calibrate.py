@@ -100,6 +100,7 @@ def test_exit_statuses_of_targets_and_of_a_wrecked_model(quantkit, line, status,
         ("good.onnx --data x.npy --max-drop 1", "--labels"),
         ("good.onnx --data x.npy --min-agreement 99", "0 to 1"),
         ("good.onnx --data x.npy --fast --min-agreement 0.9", "--fast"),
+        ("good.onnx --data x.npy --scales-format ppq", "needs --save-scales"),
         ("good.onnx --data x.npy -o good.onnx", "good.onnx"),
         ("good.onnx --data x.npy -o x.npy --save-scales s.json", "x.npy"),
     ],
@@ -127,3 +128,10 @@ def test_bad_input_gets_one_message_and_leaves_no_output(quantkit, folder, line,
 def test_saved_scales_say_which_model_they_hold_for(quantkit):
     _, out, _ = quantkit("good.onnx --data x.npy --save-scales s.cache")
     assert "hold only for s.float.onnx" in out
+
+
+def test_a_model_named_like_the_scales_companion_is_refused_before_any_work(quantkit, folder):
+    (folder / "good.onnx").rename("net.float.onnx")
+    status, _, err = quantkit("net.float.onnx --data absent.npy --save-scales net.json")
+    assert status == 2 and "net.float.onnx is also an input" in err
+    assert quantkit("net.float.onnx --data x.npy --save-scales net.json --fast")[0] == 0
