@@ -146,7 +146,7 @@ def _identity(comparison: Comparison, subjects: Subjects) -> dict[str, Any]:
         "reference_sha256": fingerprint(subjects.reference.files),
         "samples": len(samples),
         "samples_sha256": _sha256(digests),
-        "preprocess": json.loads(json.dumps(samples.preprocess)),  # tuples become lists
+        "preprocess": samples.preprocess,
         "labels_sha256": _sha256(labelled) if labelled else None,
         "metric": comparison.metric or (comparison.score.metric if comparison.score else None),
     }

@@ -40,8 +40,7 @@ def compare(
 ) -> Comparison:
     """Run both models on every sample, here or on the workers of a Dask `scheduler`.
 
-    The task is inferred from the first sample. To make sure that comparisons add up, give them
-    all the `rules` of one as their `task`.
+    The task is inferred from the first sample, unless it is the `rules` of another comparison.
     """
     _require_same_names(reference, candidate)
     first = samples.load(0)

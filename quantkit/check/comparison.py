@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,17 +50,10 @@ def thinned(records: Iterable[Record]) -> tuple[Record, ...]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """`a + b`, for disjoint samples, is the comparison of both sets."""
-
     rules: Task
     records: tuple[Record, ...]
     metric: str | None = None  # the name of the user's own
     assumed: str | None = None  # how the labels' classes were numbered, if the user did not say
-
-    def __add__(self, other: "Comparison") -> "Comparison":
-        if (self.rules, self.metric) != (other.rules, other.metric):
-            raise ValueError("These comparisons read the outputs differently: give both one task.")
-        return replace(self, records=thinned(self.records + other.records))
 
     @property
     def samples(self) -> int:

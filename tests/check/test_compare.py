@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pytest
 from scipy import special
@@ -80,24 +78,22 @@ def test_a_model_that_only_claims_a_free_batch_runs_one_at_a_time():
     assert compare(runner, runner, rows(10)).agreement == 1
 
 
-def test_shards_merge_to_exactly_one_run(tmp_path):
+def test_the_order_of_the_samples_changes_nothing(tmp_path):
     weights = noisy((40, 10), 0.1)
     models = [load_model(save_linear(tmp_path / f"{i}.onnx", w)) for i, w in enumerate(weights)]
     runners = [OnnxRunner(model, "model") for model in models]
     samples = open_samples(noisy((75, 40))[0], runners[0].inputs)
     labels = read_labels(np.arange(75) % 10, samples)
-    shards = [samples.select(x) for x in (range(42, 75), [0], range(1, 42))]
-    a, b, c = (pickle.loads(pickle.dumps(compare(*runners, x, labels=labels))) for x in shards)
-    assert (a + b + c).to_dict() == compare(*runners, samples, labels=labels).to_dict()
+    turned = compare(*runners, samples.select([*range(42, 75), *range(42)]), labels=labels)
+    assert turned.to_dict() == compare(*runners, samples, labels=labels).to_dict()
 
 
-def test_embeddings_keep_a_bounded_choice_that_merges():
+def test_embeddings_keep_a_bounded_choice_in_any_order():
     runners = [Table({"embedding": x}) for x in noisy((1400, 16))]
     samples = rows(1400)
     whole = compare(*runners, samples)
-    halves = [compare(*runners, samples.select(range(start, 1400, 2))) for start in (0, 1)]
     assert sum(record.measure.vectors is not None for record in whole.records) == 1000
-    assert (halves[1] + halves[0]).to_dict() == whole.to_dict()
+    assert compare(*runners, samples.select(range(1400)[::-1])).to_dict() == whole.to_dict()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

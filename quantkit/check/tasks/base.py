@@ -1,7 +1,7 @@
 """What every task provides: how to read a model's outputs, measure a sample and sum samples up."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Task:
     ragged: ClassVar[bool] = False  # the outputs' shapes may depend on their values
 
     slices: tuple[Slice, ...]
-    reading: str = field(compare=False)  # for the user: how the outputs are read
+    reading: str  # for the user: how the outputs are read
 
     @classmethod
     def fit(cls, probe: Probe) -> "Task | None":
