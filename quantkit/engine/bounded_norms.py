@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantkit.engine.node_writer import NodeWriter
 from quantkit.engine.spell_out import layer_norm
 from quantkit.graph.edit import attribute, constant_of, kind, only_reader, operand
+from quantkit.graph.opset import axes_input
 from quantkit.graph.shapes import infer_shapes
 
 _SMALLEST_NORMAL = 2.0**-14  # in FP16
@@ -68,12 +69,12 @@ def _match(root: ir.Node) -> _RootMeanSquare | None:
     if mean is None or kind(mean) != "ReduceMean" or epsilon is None or epsilon < 0:
         return None
     square = _only_source(mean, 0)
-    axes = constant_of(mean.inputs[1]) if len(mean.inputs) > 1 else attribute(mean, "axes")
-    if square is None or axes is None or not len(axes) or not attribute(mean, "keepdims", 1):
+    axes = axes_input(mean) or attribute(mean, "axes")
+    if square is None or not axes or not attribute(mean, "keepdims", 1):
         return None
     power = kind(square) == "Pow" and _scalar(square.inputs[1]) == 2
     if power or (kind(square) == "Mul" and square.inputs[0] is square.inputs[1]):
-        return _RootMeanSquare(operand(square, 0), [*map(int, axes)], epsilon, [square, mean, add])
+        return _RootMeanSquare(operand(square, 0), list(axes), epsilon, [square, mean, add])
     return None
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.engine.node_writer import NodeWriter
-from quantkit.graph.edit import constant_of, kind
+from quantkit.graph.edit import kind
+from quantkit.graph.opset import axes_input
 from quantkit.graph.shapes import infer_shapes
 
 
@@ -71,7 +72,5 @@ def spell_out(model: ir.Model, supported: Callable[[str], bool], fp32: set[ir.No
 def axes_as_attributes(model: ir.Model) -> None:
     """Opset 18 made a reduction's axes an input, which old parsers ignore without a word."""
     for node in model.graph.all_nodes():
-        if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
-            axes = constant_of(node.inputs[1]) if len(node.inputs) == 2 else None
-            if axes is not None and axes.size:
-                node.attributes.add(ir.AttrInt64s("axes", axes.tolist()))
+        if node.op_type != "ReduceSum" and (axes := axes_input(node)):
+            node.attributes.add(ir.AttrInt64s("axes", axes))

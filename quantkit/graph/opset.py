@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 from onnx import defs, helper
 
-from quantkit.graph.edit import attribute, constant_input, drop_unused, kind
+from quantkit.graph.edit import attribute, constant_input, constant_of, drop_unused, kind
 from quantkit.graph.old_softmax import hide_softmaxes, restore_softmaxes
 
 LOWEST = 13
@@ -53,7 +53,7 @@ def lower_opset(model: ir.Model, types: dict[str, ir.DataType]) -> None:
         return
     for node in nodes:
         older = defs.get_schema(node.op_type, target)
-        if (axes := _movable_axes(node, older)) is not None:
+        if older.max_input == 1 and (axes := axes_input(node)):
             node.resize_inputs(1)
             node.attributes["axes"] = ir.AttrInt64s("axes", axes)
         for name in set(node.attributes) - set(older.attributes):
@@ -77,7 +77,7 @@ def _fits(node: ir.Node, current: int, target: int, types: dict[str, ir.DataType
         return False
     if attribute(node, "coordinate_transformation_mode") == "half_pixel_symmetric":
         return False
-    if len(node.inputs) > older.max_input and _movable_axes(node, older) is None:
+    if len(node.inputs) > older.max_input and not axes_input(node):
         return False
     for name in set(node.attributes) - set(older.attributes):
         if not _is_default(node, name, newer):
@@ -99,9 +99,8 @@ def _is_default(node: ir.Node, name: str, schema: defs.OpSchema) -> bool:
     )
 
 
-def _movable_axes(node: ir.Node, older: defs.OpSchema) -> list[int] | None:
-    """A reduction's constant axes, where the older form takes them as an attribute."""
-    axes = constant_input(node, 1)
-    if node.op_type.startswith("Reduce") and older.max_input == 1 and axes is not None:
-        return axes.tolist() or None
-    return None
+def axes_input(node: ir.Node) -> list[int]:
+    """The constant axes that a reduction takes as an input. Older forms have an attribute."""
+    given = kind(node).startswith("Reduce") and len(node.inputs) > 1
+    axes = constant_of(node.inputs[1]) if given else None
+    return [] if axes is None else axes.ravel().tolist()
