@@ -22,7 +22,7 @@ class Batcher:
     def __init__(self, runner: Runner, sample: Tensors) -> None:
         self._runner = runner
         self._fixed = fixed_batch(runner.inputs)
-        self._batched = Inputs(runner.inputs).batched
+        self._inputs = Inputs(runner.inputs)
         self._mask = token_mask(runner.inputs)
         self._free = {spec.name for spec in runner.outputs if _is_free(spec.shape[1:2])}
         outputs = self._call([sample], self._fixed or 1)
@@ -55,7 +55,8 @@ class Batcher:
 
     def _kind(self, sample: Tensors) -> list[object]:
         """Equal for samples that can share a batch."""
-        return [x.shape if name in self._batched else x.tobytes() for name, x in sample.items()]
+        batched = self._inputs.batched
+        return [x.shape if name in batched else x.tobytes() for name, x in sample.items()]
 
     def _largest(self, sample: Tensors, outputs: Tensors) -> int:
         values, results = (max(1, sum(x.size for x in t.values())) for t in (sample, outputs))
@@ -68,14 +69,8 @@ class Batcher:
             return 1
 
     def _call(self, samples: Sequence[Tensors], size: int) -> Tensors:
-        padded = [*samples, *[samples[-1]] * (size - len(samples))]
-        feed = {}
-        for spec in self._runner.inputs:
-            arrays = [sample[spec.name] for sample in padded]
-            joined = (
-                np.concatenate(arrays) if size > 1 and spec.name in self._batched else arrays[0]
-            )
-            feed[spec.name] = joined.astype(spec.dtype, copy=False)
+        joined = self._inputs.joined(samples, size)
+        feed = {x.name: joined[x.name].astype(x.dtype, copy=False) for x in self._runner.inputs}
         outputs = self._runner.run(feed)
         for name, value in outputs.items():
             if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from calibrators.errors import QuantkitError
-from quantkit.runner import TensorSpec, batch_dimension
+from quantkit.runner import Tensors, TensorSpec, batch_dimension
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -71,6 +71,16 @@ class Inputs:
                     f"Give this input as {spec.dtype}."
                 )
         return cast[None] if spec.name in self.batched else cast
+
+    def joined(self, samples: Sequence[Tensors], size: int | None) -> Tensors:
+        """Alike samples as one feed, padded to `size` by repeating the last."""
+        padded = [*samples, *[samples[-1]] * ((size or 0) - len(samples))]
+        return {
+            name: np.concatenate([sample[name] for sample in padded])
+            if name in self.batched and len(padded) > 1
+            else value
+            for name, value in samples[0].items()
+        }
 
     def _leading(self, spec: TensorSpec, shape: Shape, source: str) -> Shape:
         wanted = spec.shape[1:] if spec.name in self.batched else spec.shape

@@ -65,13 +65,7 @@ class SampleSet:
         loaded = [self.load(index) for index in indices]
         for index, sample in zip(indices[1:], loaded[1:], strict=True):
             self._check_alike(indices[0], loaded[0], index, sample)
-        loaded += loaded[-1:] * ((size or 0) - len(loaded))
-        return {
-            name: np.concatenate([sample[name] for sample in loaded])
-            if name in self._inputs.batched and len(loaded) > 1
-            else value
-            for name, value in loaded[0].items()
-        }
+        return self._inputs.joined(loaded, size)
 
     def digest(self, index: int) -> bytes:
         """A hash of the sample's content, whatever its name and position."""
