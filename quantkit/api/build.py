@@ -23,6 +23,7 @@ from quantkit.files import PathLike, check_output, write_file
 from quantkit.graph.fp32_nodes import recorded_fp32_nodes
 from quantkit.graph.io import input_specs, load_model, model_files
 from quantkit.graph.tidy import is_quantized, tidy
+from quantkit.runner import batch_dimension
 
 if TYPE_CHECKING:
     from quantkit.api.calibrate import Calibration
@@ -161,7 +162,7 @@ def _checked_outputs(engine: PathLike, inputs: list[PathLike], options: BuildOpt
 def _default_name(model: Path, profiles: list[ShapeProfile], precision: str) -> str:
     gpu = "rtx" if tensorrt().portable else open_device().name
     gpu = "-".join(re.findall(r"[a-z0-9]+", gpu.lower().removeprefix("nvidia")))
-    batch = max(next((b.max[0] for b in p.values() if b.max), 1) for p in profiles)
+    batch = max(batch_dimension(bounds.max for bounds in p.values()) for p in profiles)
     return f"{model.stem.removesuffix('.int8')}_{gpu}_b{batch}_{precision}.engine"
 
 

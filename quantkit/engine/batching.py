@@ -48,10 +48,10 @@ def _fits(arrays: Tensors, profile: ShapeProfile, any_batch: Sequence[str] = ())
 
 
 def _batched_inputs(arrays: Tensors, profile: ShapeProfile) -> list[str]:
-    """Those whose first axis is like the first input's, in the samples and in the engine."""
+    """Those whose first axis is the batch, in the samples and in the engine."""
     axes = {name: (len(x), profile[name].max[:1]) for name, x in arrays.items() if x.ndim}
-    first = next(iter(axes.values()), None)
-    return [name for name, axis in axes.items() if axis == first and axis[0]]
+    batch = axes.get(max(arrays, key=lambda name: arrays[name].ndim))
+    return [name for name, axis in axes.items() if axis == batch and axis[0]]
 
 
 def _without_padding(results: Tensors, size: int, count: int, engine: str) -> Tensors:

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.engine.dumps import DETAILS_HINT, Dump, Layer
 from quantkit.engine.shapes import Shape, spell
+from quantkit.runner import batch_dimension
 
 _ROWS = 15
 _LAYERS_HINT = (
@@ -43,7 +44,7 @@ class Profile:
 
     @property
     def samples_per_second(self) -> float | None:
-        batch = next((shape[0] for shape in self.shapes.values() if shape), 1)
+        batch = batch_dimension(self.shapes.values())
         return 1000 * batch / float(np.mean(self.latencies)) if self.latencies else None
 
     @property

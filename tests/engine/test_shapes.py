@@ -120,3 +120,10 @@ def test_the_batch_is_not_that_of_a_lesser_input_that_comes_first(first, batch, 
 def test_one_plugin_needs_no_list(tmp_path):
     for path in ("library.so", tmp_path):
         assert list(BuildOptions(plugins=path).plugins) == [path]
+
+
+def test_batches_are_split_though_a_lesser_input_comes_first():
+    profile = dict(reversed(batches(4, 4).items()))
+    feed = {"table": np.ones(3), "x": np.arange(12.0).reshape(6, 2)}
+    result = run_fitted(lambda feed, _: {"y": feed["x"]}, feed, [profile], "e")
+    assert result["y"].tolist() == feed["x"].tolist()
