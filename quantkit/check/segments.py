@@ -129,7 +129,7 @@ class Segments:
             part.op("Add", proto.output[0], change_if_on)
             part.proto.graph.node[-1].output[0] = result
         part.give(name for name in made if self._last_read.get(name, -1) >= end)
-        return Session(part, "the model", self._device)
+        return Session(part, "the model", self._device, arena=False)  # there are many of them
 
     def _snap(self, part: Part, tensor: str) -> str:
         grid: Grid = self._quantization.grids[tensor]

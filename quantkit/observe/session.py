@@ -27,15 +27,19 @@ class Session:
     every result independent of the number of cores.
     """
 
-    def __init__(self, part: Part, name: str, device: str = "cpu", optimize: bool = True) -> None:
+    def __init__(
+        self, part: Part, name: str, device: str = "cpu", optimize: bool = True, arena: bool = True
+    ) -> None:
+        """With `arena`, the memory of a run is kept for the next, which is faster."""
         self.name = name
-        self._recipe = part, name, device, optimize
+        self._recipe = part, name, device, optimize, arena
         self.input_names = [value.name for value in part.proto.graph.input]
         self.output_names = [value.name for value in part.proto.graph.output]
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
         options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = arena
         # Frees each tensor as soon as its statistics are taken, while it is still in the cache.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -62,8 +66,8 @@ class Session:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        part, name, device, optimize = self._recipe
-        Session.__init__(self, part, name, resolve(device), optimize)
+        part, name, device, *rest = self._recipe
+        Session.__init__(self, part, name, resolve(device), *rest)
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
         """Run one batch. Entries of `feed` that the model does not read are ignored."""
