@@ -81,7 +81,8 @@ def calibrate(
         offered += float_blocks(graph, plan, shapes)
         refinement = Refinement(graph, plan, shapes, free, fitted, offered)
         seen = replace(seen, windows={})  # the bulk of the memory
-        result = refinement.mix(job.fitting, job.device, job.excess if job.target else None)
+        excess = job.excess if job.target else None
+        result = refinement.mix(job.fitting, job.device, options.task, excess)
         del refinement, fitted, offered  # the closing check has no room for these weights
     else:
         result = with_qdq(graph.clone(), plan, ranges)

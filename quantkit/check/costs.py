@@ -11,13 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.check.output_error import OutputError
 from quantkit.check.segments import Segments
 from quantkit.check.twins import recover
 from quantkit.data.samples import SampleSet
-from quantkit.graph.edit import name_of
 from quantkit.graph.heads import heads
-from quantkit.graph.io import input_specs
-from quantkit.graph.masks import real_tokens, token_mask
 from quantkit.graph.quantization import Quantization
 from quantkit.graph.shapes import Shapes
 from quantkit.graph.tidy import tidy
@@ -39,7 +37,7 @@ _FEWEST_TRIES = 3
 class LayerCost:
     tensor: str
     layers: tuple[str, ...]
-    error: float  # squared error at the output, relative to the output's variance
+    error: float  # an `OutputError`
     low: float
     high: float
 
@@ -63,13 +61,19 @@ def layer_costs(
 
 
 def tensor_costs(
-    model: ir.Model, shapes: Shapes, quantization: Quantization, samples: SampleSet, device: str
+    model: ir.Model,
+    shapes: Shapes,
+    quantization: Quantization,
+    samples: SampleSet,
+    device: str,
+    task: str | None = None,
 ) -> dict[str, float]:
     measured = heads(model, shapes)
     tensors = list(quantization.reads)
     if not measured or not tensors:
         return dict.fromkeys(tensors, 0.0)
-    trials = _Trials(model, shapes, quantization, measured, samples, device)
+    segments = Segments(model, shapes, quantization, measured, device)
+    trials = _Trials(segments, OutputError(model, measured, task), samples, shapes.batch)
     size = math.ceil(len(tensors) / _MOST_TRIES)
     units = [tuple(tensors[start : start + size]) for start in range(0, len(tensors), size)]
     groups = batches(len(samples), shapes.batch)
@@ -90,18 +94,10 @@ Task = tuple[Unit, Callable[[Tensors], Tensors], list[Tensors]]
 
 class _Trials:
     def __init__(
-        self,
-        model: ir.Model,
-        shapes: Shapes,
-        quantization: Quantization,
-        measured: Sequence[ir.Value],
-        samples: SampleSet,
-        device: str,
+        self, segments: Segments, distance: OutputError, samples: SampleSet, batch: int
     ) -> None:
-        self.segments = Segments(model, shapes, quantization, measured, device)
-        self.heads = [name_of(value) for value in measured]
-        self.mask = token_mask(input_specs(model))
-        self.samples, self.batch = samples, shapes.batch
+        self.segments, self.distance = segments, distance
+        self.samples, self.batch = samples, batch
         self.errors: dict[Unit, list[float]] = {}
 
     def error(self, unit: Unit) -> float:
@@ -114,7 +110,7 @@ class _Trials:
 
         def attempt(task: Task) -> tuple[Unit, list[float]]:
             unit, rest, states = task
-            return unit, list(map(self._distance, map(rest, states), truths, feeds))
+            return unit, list(map(self.distance, map(rest, states), truths, feeds))
 
         attempts = ordered_map(attempt, self._tasks(units, feeds))
         for unit, errors in track(attempts, "Weighing layers", len(units)):
@@ -130,19 +126,3 @@ class _Trials:
             states = [self.segments.run(state, range(reached, start)) for state in states]
             reached = start
             yield unit, self.segments.quantizing(unit), states
-
-    def _distance(self, result: Tensors, truth: Tensors, feed: Tensors) -> float:
-        errors = []
-        for name in self.heads:
-            got, wanted = result[name], truth[name]
-            if got.shape != wanted.shape:  # as after a threshold
-                errors.append(1.0)
-                continue
-            if self.mask and wanted.ndim == 3 and wanted.shape[:2] == feed[self.mask].shape:
-                real = real_tokens(feed[self.mask])
-                got, wanted = got[real], wanted[real]
-            usable = np.isfinite(wanted)
-            got, wanted = got[usable].astype(float), wanted[usable].astype(float)
-            if wanted.size and (spread := wanted.var() if wanted.size > 8 else np.mean(wanted**2)):
-                errors.append(np.mean(np.nan_to_num(got - wanted, nan=1e6) ** 2) / spread)
-        return float(np.minimum(np.mean(errors), 1e12)) if errors else 0.0

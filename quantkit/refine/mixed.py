@@ -10,6 +10,7 @@ from quantkit.graph.plan import FOR_ACCURACY, Plan
 _OUTSIZED, _SMALL_TIME = 8, 0.01
 # ...or, whatever the time, if one percent of time removes this much error.
 _SEVERE = 0.0007 / 0.01
+_COMFORTABLE = 0.007  # while more error than this is left, that bar is lower in proportion
 _NEGLIGIBLE = 1e-5  # of the output's variance: about what FP16 itself costs
 _LEAST_SHARE = 0.9
 _MOST_ROUNDS = 6
@@ -47,15 +48,17 @@ def bargains(choices: Choices, free: set[str]) -> list[str]:
     def has_room(tensor: str) -> bool:
         return with_float(choices.plan, [*kept, tensor]).int8_share >= _LEAST_SHARE
 
-    spent, total = 0.0, choices.remaining([])
+    total = choices.remaining([])
+    spent, left = 0.0, total
     for tensor in choices.ranked():
         error, penalty = choices.errors[tensor], choices.penalties[tensor]
-        if error < max(_NEGLIGIBLE, penalty * min(_OUTSIZED * total, _SEVERE)):
+        severe = _SEVERE / max(1, left / _COMFORTABLE)
+        if error < max(_NEGLIGIBLE, penalty * min(_OUTSIZED * total, severe)):
             continue
-        affordable = spent + penalty <= _SMALL_TIME or error >= penalty * _SEVERE
+        affordable = spent + penalty <= _SMALL_TIME or error >= penalty * severe
         if affordable and has_room(tensor):
             kept.append(tensor)
-            spent += penalty
+            spent, left = spent + penalty, left - error
     for tensor in sorted(free.difference(kept), key=lambda t: (-choices.penalties[t], t)):
         if has_room(tensor):
             kept.append(tensor)

@@ -7,10 +7,7 @@ import onnx_ir as ir
 
 from quantkit.check.costs import tensor_costs
 from quantkit.data.samples import SampleSet
-from quantkit.graph.edit import name_of
-from quantkit.graph.heads import heads
-from quantkit.graph.layers import layer_of
-from quantkit.graph.placement import follows_last_pool, place
+from quantkit.graph.placement import place
 from quantkit.graph.plan import Plan
 from quantkit.graph.qdq import Quantized, with_qdq
 from quantkit.graph.quantization import Quantization
@@ -22,8 +19,6 @@ from quantkit.refine.remedies import Remedy, better_float, needed
 from quantkit.refine.rewrite import rewrite
 
 _WEIGHING_SAMPLES = 16
-# A last layer's error falls on all classes alike, but most of them are too unlikely to matter.
-_CLASSIFIER_WEIGHT = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -53,21 +48,23 @@ class Refinement:
         return with_qdq(model, plan, ranges)
 
     def mix(
-        self, samples: SampleSet, device: str, excess: Callable[[ir.Model], float] | None
+        self,
+        samples: SampleSet,
+        device: str,
+        task: str | None,
+        excess: Callable[[ir.Model], float] | None,
     ) -> Quantized:
         """Leave float what is worth it and, given `excess`, as much more as the target takes."""
         few = samples.select(range(min(_WEIGHING_SAMPLES * (2 if excess else 1), len(samples))))
 
         def weigh(quantization: Quantization) -> dict[str, float]:
-            return tensor_costs(self.model, self.shapes, quantization, few, device)
+            return tensor_costs(self.model, self.shapes, quantization, few, device, task)
 
         errors = weigh(self.quantization)
         penalties = remedy_penalties(self.model, self.plan, self.shapes)
         remedies, remedied = needed(self.offered, errors, penalties, weigh)
         chosen = self.taking(remedies)
         errors = {tensor: remedied.get(tensor, errors[tensor]) for tensor in chosen.plan.reads}
-        for tensor in _classified(self.model, self.shapes) & errors.keys():
-            errors[tensor] *= _CLASSIFIER_WEIGHT
         choices = Choices(
             chosen.plan, errors, float_penalties(self.model, chosen.plan, self.shapes)
         )
@@ -75,9 +72,3 @@ class Refinement:
         if excess:
             kept = meet_target(choices, kept, lambda kept: excess(chosen.build(kept).model))
         return chosen.build(kept)._replace(slowed=[t for remedy in remedies for t in remedy.slowed])
-
-
-def _classified(model: ir.Model, shapes: Shapes) -> set[str]:
-    """The pooled features that a last layer turns into the model's outputs."""
-    layers = (layer_of(value.producer()) for value in heads(model, shapes))
-    return {name_of(x.input) for x in layers if x and follows_last_pool(x.input)}
