@@ -77,6 +77,10 @@ MORE_CLASSIFIERS = {
     "convnext": _timm("convnext_tiny.fb_in1k", 256),
     "densenet": _timm("densenet121.ra_in1k", 256),
     "deit_tiny": _timm("deit_tiny_patch16_224.fb_in1k", 248, transformer=True),
+    "swin": _timm("swin_tiny_patch4_window7_224.ms_in1k", 248, transformer=True),
+    "mnv4": _timm("mobilenetv4_conv_small.e2400_r224_in1k", 256),
+    "resnext": _timm("resnext50_32x4d.a1h_in1k", 235),
+    "inception": _timm("inception_v3.tv_in1k", 256, CENTRED),
 }
 OTHER_TASKS = {
     "detr": Model("detr", "facebook/detr-resnet-50", size=(480, 480), transformer=True),
