@@ -146,11 +146,9 @@ def _is_gated_in_int8(node: ir.Node, shapes: Shapes, int8: Collection[str]) -> b
 
 def _is_pooled_in_int8(pool: ir.Node, shapes: Shapes, int8: Collection[str]) -> bool:
     source = operand(pool, 0)
-    if not _from_int8_conv(source, int8):
-        return False
     others = [use.node for use in source.uses() if use.node is not pool]
     if any(_is_gated_in_int8(node, shapes, int8) for node in others):
         return True
-    if others and not any(node.name in int8 for node in others):
-        return False  # another reader keeps it float anyway
-    return _reaches_int8(pool.outputs[0], int8)
+    # Beside an INT8 reader, a float pool would keep the layers before it from writing INT8.
+    stored = any(node.name in int8 for node in others) if others else _from_int8_conv(source, int8)
+    return stored and _reaches_int8(pool.outputs[0], int8)

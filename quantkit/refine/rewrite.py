@@ -129,14 +129,14 @@ class _Rewriter:
 
     def _divide(self, group: ScaleGroup, factors: np.ndarray) -> None:
         editor = self.editor
-        for name in sorted(group.writers):
+        for name, first in sorted(group.writers.items()):
             layer = Layer(editor.nodes[name])
-            layer.set_weight(editor, layer.scaled(layer.weight, outputs=1 / factors))
-            self.gains[name] = factors
+            self.gains[name] = gain = factors[first : first + layer.out_channels]
+            layer.set_weight(editor, layer.scaled(layer.weight, outputs=1 / gain))
             # A MatMul's bias is an Add, which the group lists unless it was added since.
             place = layer.bias_place
             if place and (name_of(place[0]), place[1], -1, 0) not in group.constants:
-                layer.set_bias(editor, layer.bias / factors)
+                layer.set_bias(editor, layer.bias / gain)
         for name in sorted(group.readers):
             layer = Layer(editor.nodes[name])
             layer.set_weight(editor, layer.scaled(layer.weight, inputs=factors))

@@ -11,7 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.activations import ends_curved
-from quantkit.graph.edit import attribute, constant, constant_input, kind, name_of, variables
+from quantkit.graph.edit import (
+    attribute,
+    constant,
+    constant_input,
+    kind,
+    name_of,
+    only_reader,
+    operand,
+    variables,
+)
 from quantkit.graph.layers import layer_of
 from quantkit.graph.plan import Plan
 from quantkit.graph.shapes import Shapes
@@ -27,7 +36,8 @@ class ScaleGroup:
 
     axis: int  # of the channels
     tensors: set[str] = field(default_factory=set)
-    writers: set[str] = field(default_factory=set)  # layers whose outputs are divided
+    # Layers whose outputs are divided, and the first channel that each writes.
+    writers: dict[str, int] = field(default_factory=dict)
     readers: set[str] = field(default_factory=set)  # layers whose inputs are multiplied
     # A node, its constant input, the factors' exponent, and how many axes follow the channels.
     constants: set[tuple[str, int, int, int]] = field(default_factory=set)
@@ -106,8 +116,13 @@ class _Search:
         writes, name = node is value.producer(), name_of(node)
         rank, trailing = len(self.shapes.of(value)), self._trailing(value)
         if layer := layer_of(node):
-            (self.group.writers if writes else self.group.readers).add(name)
+            if writes:
+                self.group.writers[name] = 0
+            else:
+                self.group.readers.add(name)
             return layer.channel_axis % rank == self.axis % rank
+        if kind(node) == "Concat" and writes:
+            return self.axis == 1 and self._absorbs_branches(node, 0)
         # In a feature map, a scalar that became one number a channel would cost what a Mul does.
         scalar_stays = (
             self.axis == 1 or kind(node) not in ("Mul", "Add") or len(variables(node)) > 1
@@ -125,6 +140,24 @@ class _Search:
             self.group.constants.update((name, index, -1, 0) for index in (1, 2))
             return normalised_axis(node, rank) == self.axis % rank
         return kind(node) == "Shape"
+
+    def _absorbs_branches(self, concat: ir.Node, first: int) -> bool:
+        """Whether convolutions write all the channels of `concat`, and for it alone."""
+        if attribute(concat, "axis") % len(self.shapes.of(self.start)) != 1:
+            return False
+        for branch in (operand(concat, index) for index in range(len(concat.inputs))):
+            node, reader, value = branch.producer(), concat, branch
+            while node and kind(node) in _ELEMENTWISE and only_reader(value) is reader:
+                reader, value = node, operand(node, 0)
+                node = value.producer()
+            if node is None or only_reader(value) is not reader or not self.shapes.of(branch):
+                return False
+            if (layer := layer_of(node)) and layer.is_conv and layer.name not in self.group.writers:
+                self.group.writers[layer.name] = first
+            elif kind(node) != "Concat" or not self._absorbs_branches(node, first):
+                return False
+            first += self.shapes.of(branch)[1]
+        return True
 
     def _gates(self, node: ir.Node) -> bool:
         """Whether `node` multiplies a tensor by a smaller one, as in squeeze-and-excite."""

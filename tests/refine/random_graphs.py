@@ -85,6 +85,14 @@ class Composer:
         joined = self.op("Concat<axis=1>", x, self.plain(x))
         return self.activation(self.conv(joined, inputs=2 * WIDTH))
 
+    def branches(self, x):
+        """Inception's block, perhaps with one Concat in another."""
+        parts = [self.plain(x), self.plain(self.pool(x)), self.conv(x)]
+        if self.pick(True, False):
+            parts[1:] = [self.op("Concat<axis=-3>", *parts[1:])]
+        joined = self.pick(self.pool, self.activation, str)(self.op("Concat<axis=1>", *parts))
+        return self.activation(self.conv(joined, inputs=3 * WIDTH))
+
     def upsample(self, x):
         if self.side > 4:
             return x
@@ -139,7 +147,8 @@ class Composer:
 
     def compose(self):
         images = self.plain, self.residual, self.residual, self.excite, self.pool, self.concat
-        x = self.stack(self.plain("x"), *images, self.inverted, self.upsample, self.batch_norm)
+        images += self.branches, self.inverted, self.upsample, self.batch_norm
+        x = self.stack(self.plain("x"), *images)
         ending = self.pick("map", "tokens", "classes")
         if ending == "map":
             x = self.conv(x)
