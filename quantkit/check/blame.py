@@ -128,7 +128,7 @@ def find_blame(subjects: Subjects, comparison: Comparison) -> Blame:
     model, costs = source.load(), []
     if is_quantized(model):
         widen_fp16(model)
-        costs = layer_costs(subjects.reference.load(), model, samples, device)
+        costs = layer_costs(subjects.reference.load(), model, samples, device, comparison.task)
     return Blame(samples, tuple(steps), overflow, tuple(costs))
 
 

@@ -43,14 +43,19 @@ class LayerCost:
 
 
 def layer_costs(
-    reference: ir.Model, candidate: ir.Model, samples: SampleSet, device: str = "cpu"
+    reference: ir.Model,
+    candidate: ir.Model,
+    samples: SampleSet,
+    device: str = "cpu",
+    task: str | None = None,
 ) -> list[LayerCost]:
     """The costs in any Q/DQ model whose layers kept the reference's names, worst first."""
     reference = tidy(reference.clone(), "The reference")
     shapes = measure_shapes(reference, samples, "the reference")
     quantization = recover(reference, candidate, shapes)
     spread = np.linspace(0, len(samples) - 1, min(len(samples), _MOST_SAMPLES)).astype(int)
-    errors = tensor_costs(reference, shapes, quantization, samples.select(spread.tolist()), device)
+    some = samples.select(spread.tolist())
+    errors = tensor_costs(reference, shapes, quantization, some, device, task)
     costs = []
     for tensor, error in errors.items():
         grid, readers = quantization.grids[tensor], [name for name, _ in quantization.reads[tensor]]
@@ -66,7 +71,7 @@ def tensor_costs(
     quantization: Quantization,
     samples: SampleSet,
     device: str,
-    task: str | None = None,
+    task: str | None,
 ) -> dict[str, float]:
     measured = heads(model, shapes)
     tensors = list(quantization.reads)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,6 @@ from quantkit.runner import Tensors
 
 _MOST = 32  # each cut costs a change of memory layout
 _GPU_NODES = 1000  # to a segment: a GPU takes far longer to start a session than to run it
-_KEPT = 2  # sessions with switches; each holds its weights twice
 _SWITCHES = "quantkit/int8"  # input: 1 for each tensor that is INT8, else 0
 
 
@@ -44,8 +43,8 @@ class Segments:
         } | {name_of(value): len(self._nodes) for value in kept}
         self._starts = [*self._cuts(), len(self._nodes)]
         self.plain = [self._session(index, {}) for index in range(len(self._starts) - 1)]
-        reads = {read: tensor for tensor, uses in quantization.reads.items() for read in uses}
-        self._switched = lru_cache(_KEPT)(partial(self._session, reads=reads))
+        self._reads = {read: tensor for tensor, uses in quantization.reads.items() for read in uses}
+        self._switched: dict[int, Session] = {}  # the latest; each holds its weights twice
         self._numbers = {tensor: number for number, tensor in enumerate(quantization.reads)}
 
     def quantizing(self, tensors: Collection[str]) -> Callable[[Tensors], Tensors]:
@@ -54,10 +53,12 @@ class Segments:
         They, and the layers that read them, are INT8.
         """
         touched = self.touched_by(tensors)
-        changed = {index: self._switched(index) for index in touched}
+        self._switched = {
+            i: self._switched.get(i) or self._session(i, self._reads) for i in touched
+        }
         switches = np.zeros(len(self._numbers), np.int64)
         switches[[self._numbers[tensor] for tensor in tensors]] = 1
-        sessions = [changed.get(index, plain) for index, plain in enumerate(self.plain)]
+        sessions = [self._switched.get(index, plain) for index, plain in enumerate(self.plain)]
         rest = range(touched[0], len(sessions))
         return lambda live: self._run(live, rest, sessions, {_SWITCHES: switches})
 
