@@ -66,7 +66,7 @@ def row(name, args, output):
 
     figures = [kl()]
     # Mixed precision would make up for a missing step, so the others are measured without it.
-    with patch.object(refinement, "bargains", lambda _: []):
+    with patch.object(refinement, "bargains", lambda *_: []):
         figures.append(kl())
         for step in LEFT_OUT.values():
             with step():
