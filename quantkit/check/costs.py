@@ -94,7 +94,7 @@ def tensor_costs(
 
 
 Unit = tuple[str, ...]
-Task = tuple[Unit, Callable[[Tensors], Tensors], list[Tensors]]
+Trial = tuple[Unit, Callable[[Tensors], Tensors], list[Tensors]]
 
 
 class _Trials:
@@ -113,15 +113,15 @@ class _Trials:
         feeds = [self.samples.batch(indices, self.batch) for indices in groups]
         truths = list(ordered_map(lambda feed: segments.run(feed, range(count)), feeds))
 
-        def attempt(task: Task) -> tuple[Unit, list[float]]:
-            unit, rest, states = task
+        def attempt(trial: Trial) -> tuple[Unit, list[float]]:
+            unit, rest, states = trial
             return unit, list(map(self.distance, map(rest, states), truths, feeds))
 
-        attempts = ordered_map(attempt, self._tasks(units, feeds))
+        attempts = ordered_map(attempt, self._trials(units, feeds))
         for unit, errors in track(attempts, "Weighing layers", len(units)):
             self.errors.setdefault(unit, []).extend(errors)
 
-    def _tasks(self, units: Sequence[Unit], states: list[Tensors]) -> Iterator[Task]:
+    def _trials(self, units: Sequence[Unit], states: list[Tensors]) -> Iterator[Trial]:
         """Each unit, with the float model's tensors at the first segment that it changes."""
         touched = {unit: self.segments.touched_by(unit) for unit in units}
         reached = 0
