@@ -86,7 +86,6 @@ class Build:
 
     def run(self) -> memoryview:
         cache_path = self._options.timing_cache
-        self._trt.log.errors.clear()
         self._cache = cache_path and load_timing_cache(self.config, cache_path)
         plan = self._build()
         if self._pins_ignored(plan):
@@ -100,6 +99,7 @@ class Build:
 
     def _build(self) -> Any:
         trt = self._trt
+        trt.log.errors.clear()
         plan = self.builder.build_serialized_network(self.network, self.config)
         if plan is None:
             raise trt.failure(f"{trt.name} cannot build {self._recipe.name}", self._advice())

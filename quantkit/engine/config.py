@@ -37,6 +37,7 @@ def make_config(builder: Any, options: BuildOptions) -> Any:
 def load_timing_cache(config: Any, path: PathLike) -> Any:
     """Attach the cache in `path`, or a new one. It must outlive the build."""
     trt = tensorrt()
+    trt.log.errors.clear()
     content = Path(path).read_bytes() if Path(path).exists() else b""
     cache, empty = config.create_timing_cache(content), config.create_timing_cache(b"")
     # 8.5 answers any other file with an empty cache, which would then be saved over that file.

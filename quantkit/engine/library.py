@@ -132,7 +132,7 @@ def tensorrt() -> TensorRT:
 
 def brief(message: str) -> str:
     """One of TensorRT's messages on one line, up to where it cites its own source code."""
-    text = re.split(r" In \w+ at /", " ".join(message.split()))[0]
+    text = re.split(r" In \S+ at /", " ".join(message.split()))[0]
     return text[:300].rstrip(".") + ")" * (text.count("(") > text.count(")"))
 
 

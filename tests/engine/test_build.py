@@ -117,6 +117,21 @@ def test_a_parser_error_names_the_node_and_spares_the_old_engine(trt, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_failed_build_quotes_its_own_cause_and_no_earlier_error(build, trt, monkeypatch):
+    """8.5 can log errors as it loads a timing cache, and then go on."""
+
+    def load_with_an_error(config, path):
+        trt.log.log(trt.module.ILogger.Severity.ERROR, "The timing cache will not be used!")
+
+    monkeypatch.setattr("quantkit.engine.builder.load_timing_cache", load_with_an_error)
+    monkeypatch.setattr("quantkit.engine.config._require_gpu", lambda option: None)
+    proto = tiny.model("(float[N,6] x) => (float[1,6] y) { y = Reshape(x, s) }", s=np.int64([1, 6]))
+    with pytest.raises(qk.QuantkitError, match=r"(?i)cannot build .*reshap") as failure:
+        build(proto, min_shapes="x:2x6", max_shapes="x:4x6", timing_cache="timing.cache")
+    assert "timing cache" not in str(failure.value)
+    assert " at /_src" not in str(failure.value)
+
+
 def test_asymmetric_qdq_is_sent_to_import(build):
     proto = tiny.model(
         """(float[2,2] x) => (float[2,2] y) {
