@@ -1,8 +1,11 @@
 """Fit the cost model's speeds to measured engines, and show how near it comes to each.
 
-python benchmarks/fit_costs.py times.json --models DIR
+python benchmarks/fit_costs.py times.json --models DIR --kernels COSTS.json...
 
-times.json maps "FILE@BATCH" to the engine's ms. Each FILE is a float or Q/DQ model in DIR.
+times.json has "graph" and "launched": engines timed as CUDA graphs, and with each kernel launched
+from the CPU. Each maps "FILE@BATCH" to the engine's ms, where FILE is a float or Q/DQ model in DIR.
+Whole engines say little about where their time goes, so also give single kernels' times, in files
+from `quantkit tune --save-costs`.
 """
 
 import argparse
@@ -22,9 +25,12 @@ from quantkit.graph.qdq.strip import dequantized
 from quantkit.observe.measure import measure_shapes
 from quantkit.platforms.base import platform_named
 from quantkit.platforms.kernels import KernelModel
+from quantkit.platforms.measured import CostFile
 from quantkit.stages.float_model import FloatModel
 
-PRIOR = 0.15  # the weight of staying near the present speeds, where the data says little
+PRIOR = 0.06  # the weight of staying near the present speeds, where the data says little
+LAUNCH_MS = {"graph": 0, "launched": 0.0013}  # what each kernel takes beyond the cost model's time
+BLUR_MS = 0.004  # the profiler cannot tell kernels apart that are shorter than this
 
 
 def shapes_of(model, path):
@@ -62,13 +68,21 @@ def scaled(costs, factors):
     return replace(costs, **scale(vars(costs)))
 
 
-def fit(costs, engines):
+def misses(costs, file):
+    """The error for each kernel of a file. Together they count as much as one engine."""
+    measured = np.array(list(file.times.values()))
+    expected = np.array([costs.ms(kernel, file.batch) for kernel in file.times])
+    shares = (measured + expected) / (2 * measured.sum())
+    return np.log((expected + BLUR_MS) / (measured + BLUR_MS)) * np.sqrt(shares)
+
+
+def fit(costs, engines, files):
     """`engines` holds each engine's kernels, batch and measured ms."""
 
     def errors(logs):
         trial = scaled(costs, np.exp(logs))
         ratios = [sum(trial.ms(x, batch) for x in kernels) / ms for kernels, batch, ms in engines]
-        return [*np.log(ratios), *(PRIOR * logs)]
+        return np.concatenate([np.log(ratios), *(misses(trial, x) for x in files), PRIOR * logs])
 
     count = sum(len(x) if isinstance(x, dict | tuple) else 1 for x in vars(costs).values())
     return scaled(costs, np.exp(least_squares(errors, np.zeros(count), diff_step=1e-3).x).tolist())
@@ -78,13 +92,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("times", type=Path)
     parser.add_argument("--models", type=Path, required=True)
+    parser.add_argument("--kernels", type=Path, nargs="*", default=[])
     parser.add_argument("--platform", default="tensorrt8")
     args = parser.parse_args()
     platform, engines = platform_named(args.platform), {}
-    for key, ms in json.loads(args.times.read_text()).items():
-        name, batch = key.rsplit("@", 1)
-        engines[key] = kernels_of(args.models / name, platform), int(batch), ms
-    fitted = fit(platform.costs, list(engines.values()))
+    for method, times in json.loads(args.times.read_text()).items():
+        for key, ms in times.items():
+            name, batch = key.rsplit("@", 1)
+            kernels = kernels_of(args.models / name, platform)
+            engines[key] = kernels, int(batch), ms - LAUNCH_MS[method] * len(kernels)
+    fitted = fit(platform.costs, list(engines.values()), list(map(CostFile.read, args.kernels)))
     print(f"{'engine':40} kernels measured  present   fitted")
     for key, (kernels, batch, ms) in engines.items():
         before, after = (sum(c.ms(x, batch) for x in kernels) for c in (platform.costs, fitted))

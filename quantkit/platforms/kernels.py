@@ -1,7 +1,7 @@
 """The kernels that a plan becomes: each block's own, and those that change a tensor's type."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -17,6 +17,7 @@ from quantkit.platforms.regions import LIFTING, moves_values
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Expand")
 _SELECTING = (*_VIEWS, "Transpose", "Split", "Slice", "Gather")
+_STREAMING = ("Resize", "GlobalAveragePool")  # as fast as a pointwise kernel, byte for byte
 _INT8, _FP16, _FP32 = 1, 2, 4  # bytes
 _VECTOR = 32  # channels that INT8 feature maps store together
 
@@ -38,9 +39,6 @@ class KernelModel:
         fused = list(attentions(model, shapes)) if rules.fuses_attention else []
         self.blocks = blocks(model, shapes, () if self._weights_only else plan.quantizers, fused)
         self._attended = {value for attention in fused for value in _sources(attention)}
-        # The speeds of convolutional models were fitted without their weights.
-        convolutions = [x.is_conv for x in map(layer_of, model.graph) if x]
-        self._reads_weights = 2 * sum(convolutions) < len(convolutions)
         self._block_of: dict[ir.Node | None, Block] = {
             node: block for block in self.blocks for node in block.nodes
         }
@@ -109,8 +107,8 @@ class KernelModel:
     def _layer(self, block: Block, layer: Layer, int8: bool, direct: bool) -> Iterator[Kernel]:
         result, family = block.nodes[-1].outputs[0], _family(layer)
         apart = self._is_activated_apart(block, layer, int8, direct)
-        wide = self._rules.matmul_output if family == "matmul" else _FP32
-        written = _FP16 if not int8 else _INT8 if direct and not apart else wide
+        stores = direct and not apart
+        written = _FP16 if not int8 else _INT8 if stores else self._float_width(layer, result)
         read = self._padded(layer.input, int8) * (_INT8 if int8 else _FP16)
         if int8 and _is_slow_stem(layer):
             read = self._shapes.size(layer.input) / layer.in_channels * _VECTOR
@@ -118,19 +116,26 @@ class KernelModel:
         traffic = read + self._padded(result, written == _INT8) * written * (2 if block.skip else 1)
         work = macs(layer.node, self._shapes) * _waste(layer, int8)
         depth = layer.in_channels * layer.taps / layer.groups
-        weights = layer.weight.size * (_INT8 if int8 else _FP16) * self._reads_weights
-        yield Kernel(layer.name, family, traffic, work, int8, depth, weights)
-        size = self._shapes.size(result)
-        if int8 and not direct and self._writes_int8(layer):  # from FP32 to the layout of FP16
-            yield Kernel(name_of(result), "reformat", size * (written + _FP16))
+        weights, size = layer.weight.size * (_INT8 if int8 else _FP16), self._shapes.size(result)
+        activations = size * (block.activated and not apart)
+        yield Kernel(layer.name, family, traffic, work, int8, depth, weights, activations)
+        if int8 and not direct and self._writes_int8(layer) and not result.is_graph_output():
+            yield Kernel(name_of(result), "reformat", size * (written + _FP16))  # another layout
             written = _FP16
         if apart:
             yield Kernel(name_of(block.nodes[-1]), "pointwise", size * (written + _FP16))
 
+    def _float_width(self, layer: Layer, result: ir.Value) -> int:
+        """The bytes for each value that a quantized layer writes, if not in INT8."""
+        if not self._writes_int8(layer):
+            return _FP32 if layer.is_conv else self._rules.matmul_output
+        reshaped = any(kind(node) in _SELECTING for node in result.consumers())
+        return _FP32 if reshaped or result.is_graph_output() else _FP16
+
     def _is_activated_apart(self, block: Block, layer: Layer, int8: bool, direct: bool) -> bool:
         """Whether the layer's activation, or a matrix product's residual, is a second kernel."""
         if not int8:
-            return block.activated and _family(layer) == "depthwise"
+            return block.activated and layer.is_conv and layer.in_channels // layer.groups <= 4
         if self._is_wide(layer):
             return False
         if direct:
@@ -149,14 +154,16 @@ class KernelModel:
             copied = (x for x in inputs if not self._is_written_in_place(x, node, int8))
             yield from (Kernel(name_of(x), "copy", 2 * size(x) * width) for x in copied)
         elif kind(node) in ("Split", "Slice"):
-            yield from (Kernel(name_of(x), "copy", 2 * size(x) * width) for x in block.outputs)
+            copied = (x for x in block.outputs if not self._is_read_in_place(x, node, int8))
+            yield from (Kernel(name_of(x), "copy", 2 * size(x) * width) for x in copied)
         else:
             traffic = (sum(map(size, inputs)) + results) * width
             if is_heavy(node):
                 yield Kernel(name, "matmul", traffic, macs(node, self._shapes))
             else:
                 family = "shuffle" if moves_values(node) else "other"
-                yield Kernel(name, "pointwise" if is_pointwise(node) else family, traffic)
+                streams = is_pointwise(node) or kind(node) in _STREAMING
+                yield Kernel(name, "pointwise" if streams else family, traffic)
 
     def _before(self, read: dict[ir.Value, bool], int8: bool) -> Iterator[Kernel]:
         """Conversions of the model's inputs, and of INT8 tensors that a float block reads."""
@@ -198,18 +205,25 @@ class KernelModel:
         )
 
     def _is_written_in_place(self, value: ir.Value, concat: ir.Node, int8: bool) -> bool:
-        """Whether a convolution writes `value` straight into the result of `concat`."""
+        """Whether the kernel that computes `value` writes it into the result of `concat`."""
         writers = [self._block_of.get(x.producer()) if x else None for x in concat.inputs]
-        index = concat.inputs.index(value)
-        offset = sum((*self._shapes.of(x), 0, 0)[1] for x in concat.inputs[:index])
-        if (
-            not (writer := writers[index])
-            or kind(writer.lead) != "Conv"
-            or attribute(concat, "axis") != 1
-        ):
+        writer = writers[concat.inputs.index(value)]
+        if not writer or not (kind(writer.lead) == "Conv" or is_pointwise(writer.lead)):
             return False
         feeds_another = any(x and value in x.inputs for x in writers)
-        return not feeds_another and offset % (_VECTOR if int8 else 8) == 0
+        return not feeds_another and self._is_aligned(value, concat, concat.inputs, int8)
+
+    def _is_read_in_place(self, value: ir.Value, split: ir.Node, int8: bool) -> bool:
+        return kind(split) == "Split" and self._is_aligned(value, split, split.outputs, int8)
+
+    def _is_aligned(
+        self, value: ir.Value, node: ir.Node, parts: Sequence[ir.Value | None], int8: bool
+    ) -> bool:
+        """Whether the channels of `value` start at a whole vector of the feature map of `parts`."""
+        if attribute(node, "axis") != 1 or len(self._shapes.of(value)) < 4:
+            return False
+        offset = sum((*self._shapes.of(x), 0, 0)[1] for x in parts[: parts.index(value)])
+        return offset % (_VECTOR if int8 else 8) == 0
 
     def _quantizer_of(self, value: ir.Value) -> str:
         """The tensor whose Q quantizes `value`: itself, or a later one whose Q moves up."""

@@ -116,7 +116,8 @@ def timed_kernel(row: Any) -> Timed:
     kind, int8 = _typed(row["kind"], str), _typed(row["int8"], bool)
     if kind not in H100.per_gigabyte:
         raise ValueError(f"{kind!r:.40} is no kind of kernel")
-    return Kernel("", kind, traffic, macs, int8, depth, _amount(row.get("weights", 0))), ms
+    weights, activations = (_amount(row.get(key, 0)) for key in ("weights", "activations"))
+    return Kernel("", kind, traffic, macs, int8, depth, weights, activations), ms
 
 
 def _typed(value: Any, *types: type) -> Any:

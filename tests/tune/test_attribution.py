@@ -53,8 +53,9 @@ def test_a_layer_of_myelin_gets_what_no_other_layer_names():
     rest = Layer("{ForeignNode[make_down_in...make_y]}", "Myelin")
     chosen = plan("fp16")
     every = {(x.name, x.kind) for x in chosen.kernels}
-    assert charged(chosen, [stem, rest], stem.name) == {("make_stem_in", "conv")}
-    assert charged(chosen, [stem, rest], rest.name) == every - {("make_stem_in", "conv")}
+    named = {("make_stem_in", "conv"), ("make_stem", "pointwise")}
+    assert charged(chosen, [stem, rest], stem.name) == named
+    assert charged(chosen, [stem, rest], rest.name) == every - named
 
 
 def test_the_layers_of_tensorrt_rtx_find_their_kernels(trt, tmp_path, capfd):
