@@ -17,7 +17,7 @@ from quantkit.stages.observe import drop_patches, observe, observe_importance, r
 from quantkit.stages.ranges import mse_ranges, percentile_ranges
 from quantkit.stages.rewrite import rewrite, undo_useless_rewrites
 from quantkit.stages.rounding import correct_biases, round_weights
-from quantkit.stages.select import measure_sensitivity, select
+from quantkit.stages.select import measure_sensitivity, select, select_if_harmless
 from quantkit.stages.validate import keep_precision, record_samples, validate, validate_quickly
 
 DEFAULT: tuple[Stage, ...] = (
@@ -34,6 +34,7 @@ DEFAULT: tuple[Stage, ...] = (
     round_weights,  # GPTQ
     correct_biases,  # take each layer's mean error out of its bias
     drop_patches,  # free their memory
+    select_if_harmless,  # the fastest plan, if it hardly has an error. Otherwise:
     measure_sensitivity,  # the error that each quantizer causes at the model's output
     select,  # the fastest choice of quantizers within the error budget
     undo_useless_rewrites,  # if nothing is INT8

@@ -13,7 +13,10 @@ from quantkit import pipeline
 from quantkit.api.calibrate import open_context, stages_for, summarize
 from tests.engine.tiny import error, model, normal, run, saved
 
-SEARCH = (pipeline.measure_sensitivity, pipeline.select, pipeline.undo_useless_rewrites)
+SEARCH = (
+    *(pipeline.select_if_harmless, pipeline.measure_sensitivity, pipeline.select),
+    pipeline.undo_useless_rewrites,
+)
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

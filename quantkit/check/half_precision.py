@@ -67,9 +67,12 @@ def _bisected(
 
 def _largest_biases(model: ir.Model) -> list[list[str]]:
     """Ever more of the usual culprits: equalization's shifts can make a bias very large."""
-    sizes = {x.name: abs(x.bias).max(initial=0) for x in map(layer_of, model.graph) if x}
-    names = sorted((x for x in sizes if sizes[x] > _LARGE_BIAS), key=lambda x: -sizes[x])
-    return [names[:count] for count in (1, 2, 4, 8) if count < 2 * len(names)]
+    sizes = {x: abs(x.bias).max(initial=0) for x in map(layer_of, model.graph) if x}
+    layers = sorted((x for x in sizes if sizes[x] > _LARGE_BIAS), key=lambda x: -sizes[x])
+    # A matrix product's result is as large as the bias that an Add then gives it.
+    nodes = [(x.node, *(x.bias_place or ())[:1]) for x in layers]
+    counts = (count for count in (1, 2, 4, 8, 16, 32) if count < 2 * len(layers))
+    return [[name_of(node) for own in nodes[:count] for node in own] for count in counts]
 
 
 def _halves(names: Sequence[str]) -> list[Sequence[str]]:

@@ -86,10 +86,8 @@ def _mixing(softmax: ir.Node) -> list[ir.Node]:
 
 
 def _projection(node: ir.Node) -> Layer | None:
-    readers = [x for x in node.outputs[0].consumers() if kind(x) != "Shape"]
-    if len(readers) != 1 or readers[0].graph is not node.graph:
-        return None
-    if kind(readers[0]) in (*REARRANGING, "Cast"):
-        return _projection(readers[0])
-    layer = layer_of(readers[0])
+    reader = only_reader(node.outputs[0], of_data=True)
+    if reader and kind(reader) in (*REARRANGING, "Cast"):
+        return _projection(reader)
+    layer = layer_of(reader)
     return layer if layer and not layer.is_conv else None

@@ -60,9 +60,18 @@ def kind(node: ir.Node | None) -> str:
     return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
 
 
-def only_reader(value: ir.Value) -> ir.Node | None:
+def data_uses(value: ir.Value) -> list[ir.Usage]:
+    """Its uses but for Shape nodes, which exporters put beside a Reshape and which read no data."""
+    return [use for use in value.uses() if kind(use.node) != "Shape"]
+
+
+def data_readers(value: ir.Value) -> list[ir.Node]:
+    return list(dict.fromkeys(use.node for use in data_uses(value)))
+
+
+def only_reader(value: ir.Value, of_data: bool = False) -> ir.Node | None:
     """None also if that reader is in the body of an If or a Loop, which edits leave alone."""
-    uses = value.uses()
+    uses = data_uses(value) if of_data else value.uses()
     if len(uses) != 1 or value.is_graph_output():
         return None
     node, _ = next(iter(uses))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.core.plan import QuantPlan
 from quantkit.graph.attention import Attention, attentions
-from quantkit.graph.edit import attribute, kind, name_of, operand
+from quantkit.graph.edit import attribute, data_readers, kind, name_of, only_reader, operand
 from quantkit.graph.layers import Layer, layer_of
 from quantkit.graph.shapes import Shapes
 from quantkit.graph.work import is_heavy, macs
@@ -228,12 +228,10 @@ class KernelModel:
     def _quantizer_of(self, value: ir.Value) -> str:
         """The tensor whose Q quantizes `value`: itself, or a later one whose Q moves up."""
         while name_of(value) not in self._plan.quantizers:
-            # Exporters put a Shape beside a Reshape, and it reads no data.
-            readers = [use.node for use in value.uses() if kind(use.node) != "Shape"]
-            alone = len(readers) == 1 and readers[0].graph is value.graph
-            if not alone or value.is_graph_output() or kind(readers[0]) not in LIFTING:
+            reader = only_reader(value, of_data=True)
+            if reader is None or kind(reader) not in LIFTING:
                 return ""
-            value = readers[0].outputs[0]
+            value = reader.outputs[0]
         return name_of(value)
 
     def _read_through(self, block: Block, value: ir.Value) -> str:
@@ -245,8 +243,7 @@ class KernelModel:
     def _only_int8(self, value: ir.Value) -> bool:
         """Whether no reader needs `value` in float as well."""
         quantizer = self._plan.quantizers.get(name_of(value))
-        readers = [node for node in value.consumers() if kind(node) != "Shape"]
-        return quantizer is None or all(node.name in quantizer.readers for node in readers)
+        return quantizer is None or all(x.name in quantizer.readers for x in data_readers(value))
 
     def _padded(self, value: ir.Value, int8: bool) -> float:
         """The values in one sample, with those that fill up a feature map's channels."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from quantkit.core.plan import Site
-from quantkit.graph.edit import kind, name_of, only_reader, operand, variables
+from quantkit.graph.edit import data_uses, kind, name_of, only_reader, operand, variables
 from quantkit.graph.layers import layer_of
 from quantkit.graph.patterns import ACTIVATIONS, POOLS, gate_of
 from quantkit.graph.propagate import REARRANGING
@@ -43,7 +43,7 @@ def quantize_results(model: ir.Model, int8: Collection[str], sites: dict[str, li
             continue
         reader = only_reader(node.outputs[0])
         result = (reader if reader and kind(reader) in ("Relu", "Clip") else node).outputs[0]
-        uses = [x for x in result.uses() if x.node.graph is model.graph and kind(x.node) != "Shape"]
+        uses = [x for x in data_uses(result) if x.node.graph is model.graph]
         reads = [*sites.get(name_of(result), ()), *(Site(name_of(x), i) for x, i in uses)]
         sites[name_of(result)] = list(dict.fromkeys(reads))
 

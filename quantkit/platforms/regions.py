@@ -9,7 +9,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from quantkit.core.plan import Site
-from quantkit.graph.edit import attribute, constant, kind, name_of, variables
+from quantkit.graph.edit import attribute, constant, data_readers, kind, name_of, variables
 from quantkit.graph.layers import layer_of
 from quantkit.graph.patterns import POINTWISE
 from quantkit.graph.shapes import Shapes
@@ -67,7 +67,7 @@ def _read_as_int8(
     value: ir.Value, sites: dict[str, list[Site]], inside: Collection[ir.Node]
 ) -> bool:
     quantized = {site.node for site in sites.get(name_of(value), ())}
-    readers = [node for node in value.consumers() if kind(node) != "Shape"]
+    readers = data_readers(value)
     return not value.is_graph_output() and all(x.name in quantized or x in inside for x in readers)
 
 

@@ -6,6 +6,7 @@ the rest, and a trial reruns only the part of the model after it.
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -85,16 +86,31 @@ def joint_error(
     samples: SampleSet,
     distance: Distance,
     device: str,
-) -> Callable[[Collection[str]], float]:
-    """A function from some of the tensors to the error when they are quantized together."""
+) -> Callable[[Collection[str], float], float]:
+    """A function from some of the tensors to the error when they are quantized together.
+
+    It also takes a limit. Once the error is sure to be higher, it stops and returns infinity.
+    """
     kept = list(map(Editor(model).values.__getitem__, distance.tensors))
     whole = Segments(model, shapes, quantizers, params, kept, device, most=1)
-    feeds = [samples.batch(x, shapes.batch) for x in batches(len(samples), shapes.batch)]
-    truths = list(ordered_map(lambda feed: whole.run(feed, range(len(whole.plain))), feeds))
+    groups = batches(len(samples), shapes.batch)
 
-    def error(tensors: Collection[str]) -> float:
-        results = ordered_map(whole.quantized(tensors), feeds)
-        return float(np.mean(list(map(distance, results, truths, feeds))))
+    @cache
+    def truth(index: int) -> tuple[Tensors, Tensors]:
+        feed = samples.batch(groups[index], shapes.batch)
+        return whole.run(feed, range(len(whole.plain))), feed
+
+    def error(tensors: Collection[str], limit: float) -> float:
+        run, mean = whole.quantized(tensors), 0.0
+
+        def of_batch(index: int) -> float:
+            wanted, feed = truth(index)
+            return distance(run(feed), wanted, feed)
+
+        for each in ordered_map(of_batch, range(len(groups))):
+            if (mean := mean + each / len(groups)) > limit:
+                return math.inf
+        return mean
 
     return error
 

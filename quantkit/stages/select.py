@@ -19,6 +19,7 @@ _SAMPLES = 16  # for each quantizer's sensitivity
 _JOINT_SAMPLES = 32  # for the error of a whole plan; half as many if they are large
 _MANY_TOKENS, _FEWER = 64, 4  # with a result for so many tokens, so many times fewer samples do
 _MOST_ROUNDS = 5
+_HARMLESS = 0.5  # of the budget: a fastest plan with less error than this is not improved on
 _TRUSTED = 0.25  # a plan whose summed sensitivities are under this share of the budget is not run
 _CLOSE = 0.85  # a plan that uses this much of the budget is not improved on
 # The cost model cannot tell engines this close apart, and INT8 wins such a tie. In a larger
@@ -27,9 +28,25 @@ _TIE_MS, _LEAST_SAVING = 0.02, 0.04
 _PREFERENCE = 4  # times the engine's time: what it counts against a plan that it is all float
 
 
+def select_if_harmless(context: Context) -> Context:
+    """Take the fastest plan if it is well within the budget. That spares the slow search."""
+    c, validator = context, context.validator
+    assert validator is not None
+    if validator.has_target:
+        return context
+    times = _times(c)
+    chosen = _worthwhile(times, fastest(times, dict.fromkeys(c.plan.groups, 0.0), math.inf))
+    limit = _HARMLESS * validator.error_budget
+    if chosen and _joint_error(c, _JOINT_SAMPLES // 2)(_tensors(chosen), limit) > limit:
+        return context
+    return replace(c, plan=c.plan.with_float(_others(c.plan, chosen), FOR_SPEED), selected=True)
+
+
 def measure_sensitivity(context: Context) -> Context:
     c = context
     assert c.validator is not None
+    if c.selected:
+        return context
     few = _first(c, _SAMPLES * (1 + c.validator.has_target))
     distance, plan = c.validator.distance(c.model, c.shapes), c.plan
     errors = sensitivities(
@@ -40,7 +57,7 @@ def measure_sensitivity(context: Context) -> Context:
 
 def select(context: Context) -> Context:
     """Leave float what is faster so, and as much more as accuracy takes. That may be everything."""
-    return selector(context)(context.platform, math.inf)
+    return context if context.selected else selector(context)(context.platform, math.inf)
 
 
 def selector(context: Context) -> Callable[[Platform, float], Context]:
@@ -52,16 +69,22 @@ def selector(context: Context) -> Callable[[Platform, float], Context]:
 
     def choose(platform: Platform, limit: float) -> Context:
         c = replace(context, platform=platform)
-        times = timings(c.model, c.shapes, plan, platform, c.batch)
-        if platform.batch is None:  # its costs are estimates
-            times = _with_tie_break(times, plan)
-            times = times if platform.precision == "int8" else _with_preference(times, plan)
+        times = _times(c)
         unlimited = _worthwhile(times, fastest(times, c.sensitivity, math.inf))
         chosen = _within_budget(c, times, unlimited, loss_ratio, limit)
         fast = plan.with_float(_others(plan, unlimited | chosen), FOR_SPEED)
         return replace(c, plan=fast.with_float(_others(fast, chosen), FOR_ACCURACY))
 
     return choose
+
+
+def _times(context: Context) -> list[Timing]:
+    c, platform = context, context.platform
+    times = timings(c.model, c.shapes, c.plan, platform, c.batch)
+    if platform.batch is not None:  # its costs were measured
+        return times
+    times = _with_tie_break(times, c.plan)
+    return times if platform.precision == "int8" else _with_preference(times, c.plan)
 
 
 def _within_budget(
@@ -100,11 +123,7 @@ def _loss_ratio(context: Context) -> Callable[[frozenset[Group]], float]:
     c, validator, plan = context, context.validator, context.plan
     assert validator is not None
 
-    @cache
-    def joint() -> Callable[[Collection[str]], float]:
-        few = _first(c, _JOINT_SAMPLES // (1 + has_large_input(c.model, c.shapes)))
-        distance = validator.distance(c.model, c.shapes)
-        return joint_error(c.model, c.shapes, plan.quantizers, c.params, few, distance, c.device)
+    joint = cache(lambda: _joint_error(c, _JOINT_SAMPLES))
 
     @cache
     def ratio(chosen: frozenset[Group]) -> float:
@@ -113,10 +132,18 @@ def _loss_ratio(context: Context) -> Callable[[frozenset[Group]], float]:
             return validator.violation(quantized_model(trial)[0]) ** 2
         predicted = math.fsum(c.sensitivity[group] for group in chosen)
         if predicted > _TRUSTED * validator.error_budget:
-            predicted = joint()({tensor for group in chosen for tensor in group})
+            predicted = joint()(_tensors(chosen), math.inf)
         return predicted / validator.error_budget
 
     return ratio
+
+
+def _joint_error(context: Context, samples: int) -> Callable[[Collection[str], float], float]:
+    c = context
+    assert c.validator is not None
+    few = _first(c, samples // (1 + has_large_input(c.model, c.shapes)))
+    distance = c.validator.distance(c.model, c.shapes)
+    return joint_error(c.model, c.shapes, c.plan.quantizers, c.params, few, distance, c.device)
 
 
 def _with_tie_break(times: list[Timing], plan: QuantPlan) -> list[Timing]:
@@ -137,6 +164,10 @@ def _with_preference(times: list[Timing], plan: QuantPlan) -> list[Timing]:
 def _worthwhile(times: Sequence[Timing], chosen: set[Group]) -> set[Group]:
     saves = total_ms(times, chosen) <= (1 - _LEAST_SAVING) * total_ms(times, ())
     return chosen if saves else set()
+
+
+def _tensors(chosen: Collection[Group]) -> set[str]:
+    return {tensor for group in chosen for tensor in group}
 
 
 def _others(plan: QuantPlan, chosen: Collection[Group]) -> list[str]:

@@ -85,7 +85,10 @@ def test_the_search_never_leaves_attention_half_quantized(agreement):
 
 
 def test_a_narrow_transformer_is_faster_in_fp16():
-    assert not calibrate(block(), {"x": sequences(8)}, batch=256).plan.quantized
+    """As ViT-Tiny is: GELU, for which an Erf stands here, does not fuse into an INT8 product."""
+    narrow = block()
+    next(node for node in narrow.graph.node if node.op_type == "Relu").op_type = "Erf"
+    assert not calibrate(narrow, {"x": sequences(8)}, batch=256).plan.quantized
 
 
 def test_an_import_leaves_attention_float(tmp_path):

@@ -6,10 +6,21 @@ import numpy as np
 import pytest
 
 import quantkit as qk
+from quantkit import pipeline
 from quantkit.core.plan import FOR_ACCURACY
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
 from tests.engine.tiny import cnn, images, model, normal, saved
-from tests.quantized import SEARCH, as_proto, assert_quantizes, calibrate, content, ranges, weight
+from tests.quantized import (
+    SEARCH,
+    as_proto,
+    assert_quantizes,
+    calibrate,
+    classifier,
+    content,
+    ranges,
+    run_stages,
+    weight,
+)
 from tests.yolo import detector
 
 X = normal(24, 3, 16, 16)
@@ -79,6 +90,14 @@ def test_where_int8_cannot_be_accurate_the_model_is_the_users_own():
     result = calibrate(detector(), X, min_agreement=1, task="tensor")
     assert not ranges(result.model) and FOR_ACCURACY in {x.reason for x in result.plan.layers}
     assert "both accurate and faster" in str(result)
+
+
+@pytest.mark.parametrize(("spike", "searched"), [(False, False), (True, True)])
+def test_sensitivities_are_measured_only_if_the_fastest_plan_has_much_error(spike, searched):
+    context = run_stages(pipeline.DEFAULT, classifier(spike), normal(32, 16), task="tensor")
+    assert bool(context.sensitivity) == searched
+    assert bool(context.plan.quantizers) or searched
+    assert context.validation.passed
 
 
 def test_for_a_dla_every_convolution_has_a_range_at_both_ends():

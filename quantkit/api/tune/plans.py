@@ -54,7 +54,9 @@ class Planner:
     def __init__(self, context: Context, stages: Sequence[Stage] = pipeline.DEFAULT) -> None:
         cut = stages.index(pipeline.select)
         self._remaining = pipeline.without(stages[cut + 1 :], pipeline.undo_useless_rewrites)
-        self._context = pipeline.run(stages[:cut], context)
+        # Other costs will ask for other plans, so every sensitivity is needed.
+        first = pipeline.without(stages[:cut], pipeline.select_if_harmless)
+        self._context = pipeline.run(first, context)
         self.costs, self.batch = context.platform.costs, context.batch
         self._select = selector(self._context)
         self.fp16 = Candidate(all_fp16(self._context), self._remaining)

@@ -1,10 +1,9 @@
 """From `BuildOptions` to TensorRT's builder configuration."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-from quantkit.engine.build.options import BuildOptions, size_in_bytes, split_names
+from quantkit.engine.build.options import BuildOptions, capability_names, size_in_bytes, split_names
 from quantkit.engine.library import tensorrt
 from quantkit.engine.run.device import open_device
 from quantkit.errors import QuantkitError
@@ -81,7 +80,7 @@ def _set_compute_capabilities(config: Any, names: list[str]) -> None:
         raise QuantkitError(
             f"{option} is for TensorRT-RTX. {trt.name} builds for the GPU that it runs on."
         )
-    keys = dict.fromkeys(re.sub(r"^(SM_?)?(\d+)\.?(\d)$", r"SM\2\3", x.upper()) for x in names)
+    keys = capability_names(names)
     members = [trt.member("ComputeCapability", key, option) for key in keys]
     if "CURRENT" in keys:
         _require_gpu(f"{option} current")

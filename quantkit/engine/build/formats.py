@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from quantkit.engine.build.options import BuildOptions, split_names
+from quantkit.engine.build.options import BuildOptions, capability_names
 from quantkit.engine.dialect import Dialect
 from quantkit.errors import QuantkitError
 
@@ -21,11 +21,9 @@ def require_tensorrt(precisions: Collection[str], dialect: Dialect, options: Bui
             raise QuantkitError(
                 f"{dialect.name} has no {name.upper()}, which needs version 10. {_INSTEAD}"
             )
-    for text in split_names(options.compute_capabilities):
-        if match := re.fullmatch(r"(?:SM_?)?(\d{1,2})\.?(\d)", text.upper()):
-            require_gpu(
-                precisions, float(f"{match[1]}.{match[2]}"), "--compute-capability asks for"
-            )
+    for name in capability_names(options.compute_capabilities):
+        if match := re.fullmatch(r"SM(\d{2,3})", name):
+            require_gpu(precisions, int(match[1]) / 10, "--compute-capability asks for")
 
 
 def require_gpu(precisions: Collection[str], capability: float, source: str) -> None:

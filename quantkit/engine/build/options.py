@@ -75,6 +75,12 @@ def split_names(lists: Sequence[object]) -> list[str]:
     return [name.strip() for text in lists for name in str(text).split(",") if name.strip()]
 
 
+def capability_names(lists: Sequence[object]) -> list[str]:
+    """TensorRT's names for compute capabilities, such as SM75 for 7.5, 75 or sm_75."""
+    names = (re.sub(r"^(SM_?)?(\d+)\.?(\d)$", r"SM\2\3", x.upper()) for x in split_names(lists))
+    return list(dict.fromkeys(names))
+
+
 def size_in_bytes(size: int | str) -> int:
     """Units are powers of 1024, as in trtexec. Text needs one: tools disagree on the default."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(?:I?B)?|B)", str(size).strip().upper())

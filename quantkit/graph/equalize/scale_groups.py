@@ -14,6 +14,7 @@ from quantkit.graph.edit import (
     attribute,
     constant,
     constant_input,
+    data_uses,
     kind,
     name_of,
     only_reader,
@@ -59,7 +60,7 @@ def ceiling(node: ir.Node | None) -> float | None:
 
 
 def only_quantized_reads(value: ir.Value, plan: QuantPlan) -> bool:
-    uses = [use for use in value.uses() if kind(use.node) != "Shape"]
+    uses = data_uses(value)
     quantizer = plan.quantizers.get(name_of(value))
     return len(uses) == len(quantizer.sites if quantizer else ()) and not value.is_graph_output()
 

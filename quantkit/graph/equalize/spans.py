@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from quantkit.core.constraints import Span
 from quantkit.core.plan import QuantPlan, Site
-from quantkit.graph.edit import attribute, kind, name_of, variables
+from quantkit.graph.edit import attribute, data_uses, kind, name_of, variables
 from quantkit.graph.layers import layer_of
 from quantkit.graph.patterns import activation_after, ends_curved, gate_of
 from quantkit.graph.rewrites.base import is_channel_concat
@@ -51,11 +51,11 @@ def _places(source: ir.Value, plan: QuantPlan, shapes: Shapes) -> list[tuple[str
     for value, start in reached:  # it grows meanwhile
         if value.is_graph_output():
             return []
-        for node, index in value.uses():
+        for node, index in data_uses(value):
             before = _channels_before(node, index, shapes) if node.graph is value.graph else None
             if before is not None:
                 reached.append((node.outputs[0], start + before))
-            elif kind(node) != "Shape" and not _can_undo(node, index, plan):
+            elif not _can_undo(node, index, plan):
                 return []
     return [(name_of(x), start) for x, start in reached if name_of(x) in plan.quantizers]
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, kind, only_reader, operand, variables
+from quantkit.graph.edit import attribute, data_readers, kind, only_reader, operand, variables
 from quantkit.graph.rewrites.base import Rewriter, is_channel_concat
 from quantkit.graph.rewrites.slices import piece_of
 from quantkit.graph.shapes import Shapes
@@ -27,7 +27,7 @@ def _parts(whole: ir.Value, widths: tuple[int, ...], shapes: Shapes) -> dict[ir.
     """What `whole` is cut into, each with its place in `widths`. Empty if it is read otherwise."""
     places = {(1, sum(widths[:index]), width, 1): index for index, width in enumerate(widths)}
     parts = {}
-    for node in (x for x in whole.consumers() if kind(x) != "Shape"):
+    for node in data_readers(whole):
         for value in node.outputs:
             piece = piece_of(value, shapes) if node.graph is whole.graph else None
             if piece is None or not shapes.of(value):

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import kind
+from quantkit.graph.edit import data_readers
 from quantkit.graph.layers import Layer
 from quantkit.graph.patterns import activation_after
 from quantkit.graph.rewrites.base import Rewriter, is_channel_concat, set_inputs
@@ -34,7 +34,7 @@ def _pieces_of(
     editor: Rewriter, value: ir.Value, concats: list[ir.Node], channels: int
 ) -> list[Piece]:
     """What `value` is cut into, if nothing but those cuts and `concats` reads it."""
-    readers = [x for x in dict.fromkeys(value.consumers()) if kind(x) != "Shape"]
+    readers = data_readers(value)
     if value.is_graph_output() or any(x.graph is not editor.graph for x in readers):
         return []
     outputs = [output for x in readers if x not in concats for output in x.outputs]
