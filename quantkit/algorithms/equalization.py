@@ -70,12 +70,12 @@ class Evidence:
 def choose_params(tensors: Mapping[str, Evidence]) -> dict[str, QuantParams]:
     """Parameters for tensors that share their factors: a scale group's, or a single one."""
     constraints = next(iter(tensors.values())).constraints
-    models = [_ErrorModel(evidence, evidence.constraints.shifts) for evidence in tensors.values()]
+    models = [ErrorModel(evidence, evidence.constraints.shifts) for evidence in tensors.values()]
     error, params = _best(models, constraints.scales)
     adds = any(evidence.constraints.extra_add for evidence in tensors.values())
     if adds or constraints.scales != constraints.scales_for_free:
         models = [
-            _ErrorModel(evidence, evidence.constraints.path is not None)
+            ErrorModel(evidence, evidence.constraints.path is not None)
             for evidence in tensors.values()
         ]
         plain_error, plain = _best(models, constraints.scales_for_free)
@@ -86,25 +86,25 @@ def choose_params(tensors: Mapping[str, Evidence]) -> dict[str, QuantParams]:
 
 def choose_shared_range(tensors: Sequence[Evidence]) -> float:
     """The range for tensors that must have one scale."""
-    return _shared_top([_ErrorModel(evidence, False) for evidence in tensors])
+    return _shared_top([ErrorModel(evidence, False) for evidence in tensors])
 
 
 def choose_shared_shift(tensors: Sequence[Evidence]) -> tuple[float, float]:
     """One step and one offset for all channels, with the lowest code at the lowest value."""
     floor = min(float(evidence.peaks.low.min()) for evidence in tensors)
-    models = [_ErrorModel(evidence, True, floor) for evidence in tensors]
+    models = [ErrorModel(evidence, True, floor) for evidence in tensors]
     params = models[0].params(None, _shared_top(models))
     return params.scale, float(params.centres[0])
 
 
-def _shared_top(models: Sequence["_ErrorModel"]) -> float:
+def _shared_top(models: Sequence["ErrorModel"]) -> float:
     tops = max(model.reach.max() for model in models) * _FINE_RANGES
     ones = (np.ones(model.reach.shape[1]) for model in models)
     errors = sum(model.errors(tops, x, x) for model, x in zip(models, ones, strict=True))
     return float(tops[np.argmin(errors)])
 
 
-def _best(models: Sequence["_ErrorModel"], migrate: bool) -> tuple[float, list[QuantParams]]:
+def _best(models: Sequence["ErrorModel"], migrate: bool) -> tuple[float, list[QuantParams]]:
     # A residual stream carries each tensor's error on to the readers of the later ones.
     for model, later in reversed(list(pairwise(models))):
         if model.evidence.importance is None:
@@ -124,7 +124,7 @@ def _best(models: Sequence["_ErrorModel"], migrate: bool) -> tuple[float, list[Q
     return error, [model.params(factors, top) for model, top in zip(models, tops, strict=True)]
 
 
-class _ErrorModel:
+class ErrorModel:
     """Predicts one tensor's error. `levels` steps must cover its distances from `anchor`."""
 
     def __init__(self, evidence: Evidence, shift: bool, floor: float | None = None) -> None:
@@ -182,6 +182,11 @@ class _ErrorModel:
 
     def errors(self, tops: np.ndarray, factors: np.ndarray, unseen: np.ndarray) -> np.ndarray:
         """Of rounding and clipping, for each of these ranges."""
+        return self.channel_errors(tops, factors, unseen).sum(axis=1)
+
+    def channel_errors(
+        self, tops: np.ndarray, factors: np.ndarray, unseen: np.ndarray
+    ) -> np.ndarray:
         evidence, ranges = self.evidence, tops[:, None] * factors
         rounding = (ranges / self.levels) ** 2 / 12
         # A channel that hardly moves rounds to a constant, which bias correction takes out.
@@ -194,11 +199,11 @@ class _ErrorModel:
             lost += excess**2
         lost *= _CLIP_WEIGHT / evidence.samples / evidence.positions**0.5
         if (importance := evidence.importance) is None:
-            return (noise + lost) @ self.influence
+            return (noise + lost) * self.influence
         clipped = importance.above(self.anchor + ranges)
         clipped += 0 if self.floored else importance.below(self.anchor - ranges)
         measured = importance.noise(np.sqrt(rounding)) + _COHERENCE * clipped
-        return measured.sum(axis=1) + _PEAK_SHARE * lost @ self.influence
+        return measured + _PEAK_SHARE * lost * self.influence
 
     def _weight_error(self, factors: np.ndarray) -> float:
         total = 0.0

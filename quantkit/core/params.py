@@ -23,6 +23,10 @@ class QuantParams:
     offsets: np.ndarray | None = None
     axis: int = -1  # of an activation's channels
     codes: np.ndarray | None = None  # a weight's stored values
+    # Where channels are shrunk: the activation's input, which the factors divide instead, and the
+    # mean change in each channel that comes of that.
+    shrunk_at: str | None = None
+    drift: np.ndarray | None = None
 
     @property
     def steps(self) -> np.ndarray:

@@ -2,15 +2,17 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx import TensorProto
 
 from quantkit.errors import QuantkitError
+from quantkit.graph.edit import name_of, variables
 from quantkit.graph.io import input_specs, spec_of
 from quantkit.graph.outputs.hints import OutputHints
 from quantkit.graph.subgraph import Subgraph
@@ -123,6 +125,17 @@ class OnnxRunner(Session):
         self.inputs: Sequence[TensorSpec] = input_specs(model)
         self.outputs: Sequence[TensorSpec] = [spec_of(value) for value in model.graph.outputs]
         self.hints = OutputHints.of(model)
+
+
+def elementwise(model: ir.Model, nodes: Sequence[ir.Node]) -> Callable[[np.ndarray], np.ndarray]:
+    """The nodes of an activation as a function, for values of any shape."""
+    subgraph, result = Subgraph(model), name_of(nodes[-1].outputs[0])
+    source = subgraph.add_input(name_of(variables(nodes[0])[0]), TensorProto.FLOAT)
+    for node in nodes:
+        subgraph.copy(node)
+    subgraph.add_outputs([result])
+    session = Session(subgraph, "an activation")
+    return lambda values: session.run({source: values})[result].reshape(values.shape)
 
 
 def _cause(error: Exception) -> str:

@@ -263,7 +263,7 @@ def _sources(attention: Attention) -> Iterator[ir.Value]:
 
 
 def _family(layer: Layer) -> str:
-    if layer.in_channels == layer.groups > 1:
+    if layer.is_depthwise:
         return "depthwise"
     return "conv" if layer.is_conv else "matmul"
 

@@ -49,6 +49,14 @@ class Segments:
             for index, node in enumerate(self._nodes)
             for value in variables(node)
         } | {name_of(value): len(self._nodes) for value in kept}
+        self._made_at = {name_of(x): i for i, node in enumerate(self._nodes) for x in node.outputs}
+        # The two ends of each shrunk activation, with its tensor and their factors.
+        self._scaled: dict[str, tuple[str, np.ndarray]] = {}
+        for tensor in self._made_at.keys() & quantizers.keys():
+            x = params.activations[tensor]
+            if x.shrunk_at and x.shrunk_at in self._made_at and x.factors is not None:
+                factors = along(x.factors, x.axis, len(shapes.dims[tensor]))
+                self._scaled |= {x.shrunk_at: (tensor, 1 / factors), tensor: (tensor, factors)}
         self._starts = [*self._cuts(most), len(self._nodes)]
         self.plain = [self._session(index, {}) for index in range(len(self._starts) - 1)]
         self._reads = {site: tensor for tensor, x in quantizers.items() for site in x.sites}
@@ -79,7 +87,8 @@ class Segments:
 
     def touched_by(self, tensors: Collection[str]) -> list[int]:
         readers = (name for tensor in tensors for name in self._quantizers[tensor].readers)
-        places = (self._place[name] for name in readers if name in self._place)
+        places = [self._place[name] for name in readers if name in self._place]
+        places += [self._made_at[x] for x, (tensor, _) in self._scaled.items() if tensor in tensors]
         return sorted({bisect.bisect(self._starts, place) - 1 for place in places})
 
     def run(self, live: Tensors, indices: range) -> Tensors:
@@ -137,6 +146,9 @@ class Segments:
                 self._add_layer(subgraph, Layer(node), inputs, switch(tensors[min(tensors)]))
             else:
                 subgraph.copy(node, inputs)
+            tensor, factors = self._scaled.get(result := name_of(node.outputs[0]), ("", None))
+            if factors is not None and tensor in reads.values():
+                _change(subgraph, result, "Mul", switch(tensor), factors**0, factors)
         subgraph.add_outputs(name for name in made if self._last_read.get(name, -1) >= end)
         return Session(subgraph, "the model", self._device, arena=False)  # there are many of them
 
@@ -148,20 +160,12 @@ class Segments:
 
     def _add_layer(self, subgraph: Subgraph, layer: Layer, inputs: dict[int, str], on: str) -> None:
         """A layer with its rounded weight and corrected bias; given `on`, only if that is 1."""
-
-        def either(plain: np.ndarray, changed: np.ndarray) -> str:
-            if not on:
-                return subgraph.constant(changed)
-            return subgraph.op("Gather", np.stack([plain, changed]), on)
-
-        params, result = self._params.layers[layer.name], name_of(layer.node.outputs[0])
+        params = self._params.layers[layer.name]
         rounded = layer.from_matrix(params.weight.dequantized()).astype(np.float32)
-        inputs[1] = either(layer.weight, rounded)
+        inputs[1] = _either(subgraph, on, layer.weight, rounded)
+        subgraph.copy(layer.node, inputs)
         change = along(params.bias - layer.bias, layer.channel_axis, layer.weight.ndim)
-        change_if_on = either(0 * change, change)
-        subgraph.copy(layer.node, inputs).output[0] = f"{result}/quantkit"
-        subgraph.op("Add", f"{result}/quantkit", change_if_on)
-        subgraph.proto.graph.node[-1].output[0] = result
+        _change(subgraph, name_of(layer.node.outputs[0]), "Add", on, 0 * change, change)
 
     def _simulate(self, subgraph: Subgraph, tensor: str) -> str:
         params = self._params.activations[tensor]
@@ -175,6 +179,22 @@ class Segments:
         levels = op("Mul", op("Sub", tensor, centres), 1 / steps)
         levels = _rounded(subgraph, levels, params.spec, np.ones((), np.float32))
         return op("Add", op("Mul", levels, steps), centres)
+
+
+def _either(subgraph: Subgraph, on: str, plain: np.ndarray, changed: np.ndarray) -> str:
+    """The constant `changed`; given a switch `on`, only while that is 1."""
+    if not on:
+        return subgraph.constant(changed)
+    return subgraph.op("Gather", np.stack([plain, changed]), on)
+
+
+def _change(subgraph: Subgraph, result: str, op: str, on: str, *operands: np.ndarray) -> None:
+    """Put a node's `result` through `op`, with either of the two `operands`."""
+    nodes = subgraph.proto.graph.node
+    writer = next(node for node in reversed(nodes) if result in node.output)
+    writer.output[0] = before = f"{result}/quantkit/{op}"
+    subgraph.op(op, before, _either(subgraph, on, *operands))
+    nodes[-1].output[0] = result
 
 
 def _rounded(subgraph: Subgraph, tensor: str, spec: QuantSpec, scale: np.ndarray) -> str:

@@ -8,13 +8,16 @@ import numpy as np
 from quantkit.algorithms.equalization import Evidence, choose_params, choose_shared_range
 from quantkit.algorithms.float_equalization import choose_float_params
 from quantkit.algorithms.shift import choose_shifts
+from quantkit.algorithms.shrink import choose_shrinking
 from quantkit.core.constraints import Constraints
 from quantkit.core.params import ModelParams, QuantParams
-from quantkit.graph.edit import Editor
+from quantkit.graph.edit import Editor, name_of
 from quantkit.graph.equalize.constraints import constraints_of
+from quantkit.graph.equalize.shrinkable import shrinkable
 from quantkit.graph.equalize.spans import shiftable_spans
 from quantkit.graph.layers import Layer
-from quantkit.observe.patches import VARIANCE_VALUES
+from quantkit.observe.patches import VARIANCE_VALUES, patch_of
+from quantkit.observe.session import elementwise
 from quantkit.parallel import map_numeric
 from quantkit.search.shifts import worth_shifting
 from quantkit.search.timings import block_times
@@ -65,6 +68,32 @@ def shift_activations(context: Context) -> Context:
             activations |= choose_shifts(evidence(group), spans)
             constraints |= {x: Constraints(1, spans=tuple(spans.get(x, ()))) for x in group}
     return replace(c, params=c.params | ModelParams(activations), constraints=constraints)
+
+
+def shrink_channels(context: Context) -> Context:
+    """Give factors to the activations that are left without, at the price of a small error."""
+    c, evidence = context, _evidence(context)
+    found = shrinkable(c.model, c.plan)
+
+    def choose(tensor: str) -> QuantParams | None:
+        writer, nodes, _ = found[tensor]
+        (patches,) = c.statistics.patches[patch_of(writer)]
+        inputs = writer.apply(patches[:: len(patches) // VARIANCE_VALUES or 1])
+        present, activation = c.params.activations[tensor], elementwise(c.model, nodes)
+        params = choose_shrinking(evidence([tensor])[tensor], present, inputs, activation)
+        return params and replace(params, shrunk_at=name_of(writer.node.outputs[0]))
+
+    tensors = [
+        tensor
+        for tensor, x in found.items()
+        if tensor in c.importance
+        and c.params.activations[tensor].is_plain
+        and patch_of(x.writer) in c.statistics.patches
+    ]
+    results = zip(tensors, map_numeric(choose, tensors, "Shrinking channels"), strict=True)
+    shrunk = {tensor: params for tensor, params in results if params}
+    constraints = {**c.constraints, **{x: Constraints(1, found[x].group) for x in shrunk}}
+    return replace(c, params=c.params | ModelParams(shrunk), constraints=constraints)
 
 
 def _rounding_noise(context: Context) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Read a Q/DQ model's parameters back, in the names and units of its float model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -74,7 +75,8 @@ def _activation(value: ir.Value | None, rewrites: Rewrites) -> QuantParams | Non
         return None
     spec, scale = params.spec, params.scale.item()
     if rewrite := rewrites.tensors.get(name_of(quantize.inputs[0])):
-        return QuantParams(spec, scale, rewrite.factors, rewrite.offsets, rewrite.axis)
+        params = QuantParams(spec, scale, rewrite.factors, rewrite.offsets, rewrite.axis)
+        return replace(params, shrunk_at=rewrite.shrunk_at)
     return QuantParams(spec, scale, offsets=params.centres.astype(np.float32).ravel())
 
 

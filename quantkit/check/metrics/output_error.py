@@ -18,7 +18,7 @@ _FEWEST = 9  # values to take a variance from
 # Of a classifier's logits, only the likeliest count, and only against each other. The rest, and a
 # shift of them all, can move by many times their variance without changing a probability.
 _LIKELY_CLASSES = 50
-_LOGIT_WEIGHT = 0.5  # their error is then close to the KL divergence
+_LOGIT_WEIGHT = 0.6  # their error is then close to the KL divergence
 
 
 class OutputError:

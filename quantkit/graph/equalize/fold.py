@@ -54,7 +54,8 @@ def fold(
         quantizers[name], scales[quantizer] = quantizer, x.scale
         if not x.is_plain:
             rank, top = len(shapes.dims[tensor]), folder.ceilings.get(tensor)
-            record.tensors[name] = TensorRewrite(tensor, x.factors, x.offsets, x.axis, rank, top)
+            fields = tensor, x.factors, x.offsets, x.axis, rank, top, x.shrunk_at
+            record.tensors[name] = TensorRewrite(*fields)
     for planned in rounded:
         assert planned.weight is not None
         name, gain = planned.name, folder.gains.get(planned.name, np.ones(1, np.float32))

@@ -24,6 +24,7 @@ class TensorRewrite:
     axis: int
     rank: int
     ceiling: float | None  # set where Q's saturation stands in for a ReLU with this top
+    shrunk_at: str | None = None  # set where the factors divide this input of an activation
 
 
 @dataclass(frozen=True)
