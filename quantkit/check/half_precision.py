@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 import onnx_ir as ir
 
@@ -13,7 +14,9 @@ from quantkit.graph.fp16.fp32_nodes import recorded_fp32_nodes
 from quantkit.graph.layers import layer_of
 
 _TOLERATED = 1e-3  # of an output's variance. Rounding to FP16 alone stays far below.
-_HARMLESS = _TOLERATED / 10  # what one more stretch of FP16 nodes may add
+# Where quantizing loses much more, FP16 may lose this share of that, up to a limit.
+_BESIDE_QUANTIZING, _MOST_TOLERATED = 0.1, 0.01
+_HARMLESS = 0.1  # of the tolerated loss: what one more stretch of FP16 nodes may add
 _MOST_TRIALS = 80
 _LARGE_BIAS = 128  # from here on, FP16 has steps of an eighth
 _PER_ANSWER = 0.01  # a list that keeps 90% of its rows has lost about `_TOLERATED`
@@ -29,26 +32,36 @@ def precise_nodes(
     unsafe: Collection[str],
     against_fp32: Callable[[ir.Model], Comparison],
     large: Collection[str] | None = None,
+    quantized: ir.Model | None = None,
 ) -> list[str]:
     """`unsafe`, and the further nodes of a float model that must stay FP32 to keep its outputs.
 
     `large` names those of `unsafe` that may overflow. The others, whose values are tiny, go to FP16
-    too if the outputs do not depend on them.
+    too if the outputs do not depend on them. `quantized` is the same model with its Q/DQ.
     """
 
     def loss(fp32: Collection[str]) -> float:
         return output_loss(against_fp32(simulate_fp16(model, fp32)))
 
-    if large is not None and len(large) < len(unsafe) and loss(large) <= _HARMLESS:
+    @cache
+    def tolerated() -> float:
+        own = output_loss(against_fp32(quantized)) if quantized else 0
+        return min(max(_BESIDE_QUANTIZING * own, _TOLERATED), _MOST_TOLERATED)
+
+    if large is not None and len(large) < len(unsafe) and loss(large) <= _HARMLESS * _TOLERATED:
         return list(large)
     for suspects in ([], *_largest_biases(model)):
-        if loss(kept := list(dict.fromkeys([*unsafe, *suspects]))) <= _TOLERATED:
+        found = loss(kept := list(dict.fromkeys([*unsafe, *suspects])))
+        if found <= _TOLERATED or found <= tolerated():  # the second takes another run
             return kept
-    return _bisected([name_of(node) for node in model.graph], unsafe, loss)
+    return _bisected(list(map(name_of, model.graph)), unsafe, loss, _HARMLESS * tolerated())
 
 
 def _bisected(
-    names: Sequence[str], unsafe: Collection[str], loss: Callable[[Collection[str]], float]
+    names: Sequence[str],
+    unsafe: Collection[str],
+    loss: Callable[[Collection[str]], float],
+    harmless: float,
 ) -> list[str]:
     """All nodes start in FP32. A stretch of them goes to FP16 if that does no harm, and is halved
     and tried again otherwise, which finds each culprit in a few trials."""
@@ -58,7 +71,7 @@ def _bisected(
         if not waiting:
             break
         stretch = waiting.popleft()
-        if (trial := loss(kept - set(stretch))) <= current + _HARMLESS:
+        if (trial := loss(kept - set(stretch))) <= current + harmless:
             kept, current = kept - set(stretch), trial
         elif len(stretch) > 1:
             waiting += _halves(stretch)

@@ -141,7 +141,13 @@ class Validator:
         # Labels may say that all samples are of one class.
         return run(some, labels=self.labels) if seen.doubt and self.labels else seen
 
-    def fp32_nodes(self, model: ir.Model, unsafe: Sequence[str], large: Sequence[str]) -> list[str]:
+    def fp32_nodes(
+        self,
+        model: ir.Model,
+        unsafe: Sequence[str],
+        large: Sequence[str],
+        quantized: ir.Model | None = None,
+    ) -> list[str]:
         """The nodes of this float model that must stay FP32; see `precise_nodes`."""
         exact, some = self._runner(model), _spread(self.calibration, _FP16_SAMPLES)
         try:
@@ -150,6 +156,7 @@ class Validator:
                 unsafe,
                 lambda half: compare(exact, self._runner(half), some, task=self.evaluator),
                 large,
+                quantized,
             )
         except QuantkitError:  # outputs that cannot be compared
             return list(unsafe)

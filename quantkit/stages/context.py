@@ -40,8 +40,10 @@ class Validator(Protocol):
     def violation(self, candidate: ir.Model) -> float:
         """The candidate's loss over the loss that the target allows."""
 
-    def fp32_nodes(self, model: ir.Model, unsafe: Sequence[str], large: Sequence[str]) -> list[str]:
-        """The nodes of this float model that must stay FP32.
+    def fp32_nodes(
+        self, model: ir.Model, unsafe: Sequence[str], large: Sequence[str], quantized: ir.Model
+    ) -> list[str]:
+        """The nodes that must stay FP32 in `model`, which is `quantized` without its Q/DQ.
 
         Those in `unsafe` have values too large or too small for FP16; those in `large`, too large.
         """

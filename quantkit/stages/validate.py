@@ -20,7 +20,7 @@ def keep_precision(context: Context) -> Context:
         return context
     large = unsafe_nodes(context.model, context.statistics.magnitudes, smallest=0)
     large = with_added_nodes(large, context.model, model)
-    nodes = context.validator.fp32_nodes(dequantized(model), unsafe, large)
+    nodes = context.validator.fp32_nodes(dequantized(model), unsafe, large, model)
     model.metadata_props[metadata.FP32_NODES] = json.dumps(nodes)
     return replace(context, scales=replace(context.scales, fp32_nodes=nodes))
 
