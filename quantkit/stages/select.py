@@ -19,7 +19,6 @@ _SAMPLES = 16  # for each quantizer's sensitivity
 _JOINT_SAMPLES = 32  # for the error of a whole plan; half as many if they are large
 _MANY_TOKENS, _FEWER = 64, 4  # with a result for so many tokens, so many times fewer samples do
 _MOST_ROUNDS = 5
-_HARMLESS = 0.3  # of the budget: a fastest plan with less error than this is not improved on
 _TRUSTED = 0.25  # a plan whose summed sensitivities are under this share of the budget is not run
 _CLOSE = 0.85  # a plan that uses this much of the budget is not improved on
 # The cost model cannot tell engines this close apart, and INT8 wins such a tie. In a larger
@@ -36,7 +35,7 @@ def select_if_harmless(context: Context) -> Context:
         return context
     times = _times(c)
     chosen = _worthwhile(times, fastest(times, dict.fromkeys(c.plan.groups, 0.0), math.inf))
-    limit = _HARMLESS * validator.error_budget
+    limit = validator.harmless_error
     if chosen and _joint_error(c, _JOINT_SAMPLES // 2)(_tensors(chosen), limit) > limit:
         return context
     return replace(c, plan=c.plan.with_float(_others(c.plan, chosen), FOR_SPEED), selected=True)
