@@ -13,10 +13,8 @@ from quantkit import pipeline
 from quantkit.api.calibrate import open_context, stages_for, summarize
 from tests.engine.tiny import error, model, normal, run, saved
 
-SEARCH = (
-    *(pipeline.select_if_harmless, pipeline.measure_sensitivity, pipeline.select),
-    pipeline.undo_useless_rewrites,
-)
+CHOOSING = (pipeline.select_if_harmless, pipeline.select, pipeline.undo_useless_rewrites)
+SEARCH = (pipeline.measure_sensitivity, *CHOOSING)
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
