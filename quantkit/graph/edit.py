@@ -60,13 +60,13 @@ def kind(node: ir.Node | None) -> str:
     return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
 
 
-def data_uses(value: ir.Value) -> list[ir.Usage]:
+def data_uses(value: ir.Value) -> list[tuple[ir.Node, int]]:
     """Its uses but for Shape nodes, which exporters put beside a Reshape and which read no data."""
     return [use for use in value.uses() if kind(use.node) != "Shape"]
 
 
 def data_readers(value: ir.Value) -> list[ir.Node]:
-    return list(dict.fromkeys(use.node for use in data_uses(value)))
+    return list(dict.fromkeys(node for node, _ in data_uses(value)))
 
 
 def only_reader(value: ir.Value, of_data: bool = False) -> ir.Node | None:

@@ -43,7 +43,7 @@ def quantize_results(model: ir.Model, int8: Collection[str], sites: dict[str, li
             continue
         reader = only_reader(node.outputs[0])
         result = (reader if reader and kind(reader) in ("Relu", "Clip") else node).outputs[0]
-        uses = [x for x in data_uses(result) if x.node.graph is model.graph]
+        uses = [(x, i) for x, i in data_uses(result) if x.graph is model.graph]
         reads = [*sites.get(name_of(result), ()), *(Site(name_of(x), i) for x, i in uses)]
         sites[name_of(result)] = list(dict.fromkeys(reads))
 

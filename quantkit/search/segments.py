@@ -146,9 +146,7 @@ class Segments:
                 self._add_layer(subgraph, Layer(node), inputs, switch(tensors[min(tensors)]))
             else:
                 subgraph.copy(node, inputs)
-            tensor, factors = self._scaled.get(result := name_of(node.outputs[0]), ("", None))
-            if factors is not None and tensor in reads.values():
-                _change(subgraph, result, "Mul", switch(tensor), factors**0, factors)
+            self._add_shrinking(subgraph, node, reads.values(), switch)
         subgraph.add_outputs(name for name in made if self._last_read.get(name, -1) >= end)
         return Session(subgraph, "the model", self._device, arena=False)  # there are many of them
 
@@ -166,6 +164,18 @@ class Segments:
         subgraph.copy(layer.node, inputs)
         change = along(params.bias - layer.bias, layer.channel_axis, layer.weight.ndim)
         _change(subgraph, name_of(layer.node.outputs[0]), "Add", on, 0 * change, change)
+
+    def _add_shrinking(
+        self,
+        subgraph: Subgraph,
+        node: ir.Node,
+        tensors: Collection[str],
+        switch: Callable[[str], str],
+    ) -> None:
+        """Rescale the node's result, if it is at either end of a shrunk activation."""
+        tensor, factors = self._scaled.get(result := name_of(node.outputs[0]), ("", None))
+        if factors is not None and tensor in tensors:
+            _change(subgraph, result, "Mul", switch(tensor), np.ones_like(factors), factors)
 
     def _simulate(self, subgraph: Subgraph, tensor: str) -> str:
         params = self._params.activations[tensor]

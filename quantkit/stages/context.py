@@ -45,7 +45,11 @@ class Validator(Protocol):
         """The candidate's loss over the loss that the target allows."""
 
     def fp32_nodes(
-        self, model: ir.Model, unsafe: Sequence[str], large: Sequence[str], quantized: ir.Model
+        self,
+        model: ir.Model,
+        unsafe: Sequence[str],
+        large: Sequence[str],
+        quantized: ir.Model | None = None,
     ) -> list[str]:
         """The nodes that must stay FP32 in `model`, which is `quantized` without its Q/DQ.
 
