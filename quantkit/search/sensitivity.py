@@ -108,7 +108,7 @@ def joint_error(
             return distance(run(feed), wanted, feed)
 
         for each in ordered_map(of_batch, range(len(groups))):
-            if (mean := mean + each / len(groups)) > limit:
+            if not (mean := mean + each / len(groups)) <= limit:  # NaN too
                 return math.inf
         return mean
 
