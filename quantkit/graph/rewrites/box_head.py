@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import attribute, data_readers, kind, only_reader, operand, variables
+from quantkit.graph.edit import attribute, data_readers, kind, operand, variables
 from quantkit.graph.rewrites.base import Rewriter, is_channel_concat
 from quantkit.graph.rewrites.slices import piece_of
 from quantkit.graph.shapes import Shapes
@@ -47,24 +47,3 @@ def _branches(value: ir.Value | None, shapes: Shapes) -> list[ir.Value]:
     if concat is None or not same or not is_channel_concat(concat, shapes):
         return []
     return variables(concat) if all(map(shapes.of, concat.inputs)) else []
-
-
-def untranspose_bins(editor: Rewriter, node: ir.Node) -> bool:
-    """Each side of a box is a mean over bins, which are moved to the channels for a Softmax."""
-    softmax = only_reader(node.outputs[0]) if kind(node) == "Transpose" else None
-    if softmax is None or kind(softmax) != "Softmax" or attribute(softmax, "axis") != 1:
-        return False
-    layer, source = editor.conv(only_reader(softmax.outputs[0])), operand(node, 0)
-    if layer is None or list(attribute(node, "perm", ())) != [0, 2, 1, 3]:
-        return False
-    result, shape = layer.node.outputs[0], editor.shapes.of(source)
-    plain = layer.taps == 1 and layer.sees_only_its_input and len(shape) == 4
-    if not plain or editor.shapes.of(result) != (shape[0], 1, shape[1], shape[3]):
-        return False
-    op, (_, sides, bins, _) = editor.before(node).op, shape
-    # With each side as a sample of its own, the bins are the channels already.
-    rows = op("Reshape", op("Reshape", source, [-1, 1, 0, 0]), [0, bins, 1, -1])
-    layer.node.replace_input_with(0, op("Softmax", rows, axis=1))
-    editor.interpose("Reshape", result, [-1, 1, sides, 0])
-    result.shape = None
-    return True

@@ -1,7 +1,8 @@
 """Every rewrite, in the order in which they apply."""
 
 from quantkit.graph.rewrites.base import Rewrite
-from quantkit.graph.rewrites.box_head import separate_heads, untranspose_bins
+from quantkit.graph.rewrites.box_bins import fold_box_decoding, untranspose_bins
+from quantkit.graph.rewrites.box_head import separate_heads
 from quantkit.graph.rewrites.decoding import fuse_decoding
 from quantkit.graph.rewrites.pad_channels import pad_channels
 from quantkit.graph.rewrites.residual_add import fold_residual_add
@@ -12,6 +13,7 @@ REWRITES: tuple[Rewrite, ...] = (
     gather_stem,
     gather_focus,
     separate_heads,
+    fold_box_decoding,
     untranspose_bins,
     split_conv,
     fold_residual_add,
