@@ -97,7 +97,7 @@ def _bins_behind(editor: Rewriter, distances: ir.Value) -> tuple[ir.Value, Layer
 
 
 def _trace(value: ir.Value, shapes: Shapes, depth: int) -> _Linear | None:
-    """`value` as sums of the rows of one tensor, and of constants that are alike for all samples."""
+    """`value` as sums of the rows of one tensor, and of constants that all samples share."""
     if piece := piece_of(value, shapes):
         rows = np.eye(shapes.of(piece.source)[piece.axis])[piece.start : piece.stop : piece.step]
         return _Linear(piece.source, rows, np.zeros(())) if piece.axis == 1 else None
