@@ -112,3 +112,69 @@ def box_head(cut=(8, 3), order=(0, 2, 1, 3)):
         sides=np.array([0, -1, 2, 20]),
         places=np.float32([1, 3]).reshape(1, 2, 1, 1),
     )
+
+
+def decoded_boxes(ending="Concat<axis=1>(centre, size)", halving="Div(both, two)", cells=1):
+    """YOLOv8's, from two bins for each side of five boxes. `cells` has this many samples."""
+    return model(
+        f"""(float[N,4,2,5] x) => (float[N,A,5] y) {{
+            turned = Transpose<perm=[0,2,1,3]>(x)  shares = Softmax<axis=1>(turned)
+            means = Conv(shares, places, bias)  sides = Reshape(means, rows)
+            before, after = Split<axis=1>(sides, halves)
+            first = Sub(cells, before)  last = Add(after, cells)
+            both = Add(first, last)  centre = {halving}  size = Sub(last, first)
+            y = {ending}
+        }}""",
+        places=np.float32([1, 3]).reshape(1, 2, 1, 1),
+        bias=np.float32([0.5]),
+        rows=np.array([0, 4, -1]),
+        halves=np.array([2, 2]),
+        cells=normal(cells, 2, 5),
+        two=2.0,
+    )
+
+
+def anchor_head(order=(0, 1, 3, 4, 2), cells=1):
+    """YOLOv5's, with two levels and three anchors. `cells` has this many samples."""
+    levels = " ".join(
+        f"""raw{i} = Conv<strides=[{i},{i}]>(x, w)  grouped{i} = Reshape(raw{i}, groups{i})
+        turned{i} = Transpose<perm={list(order)}>(grouped{i})  s{i} = Sigmoid(turned{i})
+        wide{i} = Mul(s{i}, anchors)  squared{i} = Mul(wide{i}, s{i})
+        moved{i} = Sub(cells{i}, squared{i})  flat{i} = Reshape(moved{i}, rows)"""
+        for i in (1, 2)
+    )
+    return model(
+        f"""(float[N,8,4,4] x) => (float[N,60,6] y) {{
+            {levels}  y = Concat<axis=1>(flat1, flat2)
+        }}""",
+        w=weight(18, 8, 1, 1),
+        anchors=normal(1, 3, 1, 1, 6),
+        rows=np.array([0, -1, 6]),
+        **{f"groups{i}": np.array([0, 3, 6, 4 // i, 4 // i]) for i in (1, 2)},
+        **{f"cells{i}": normal(cells, 1, 4 // i, 4 // i, 6) for i in (1, 2)},
+    )
+
+
+def neck(resize='Resize<mode="nearest">(deep, , double)', kernel=1, outputs=32, stride=1):
+    """A feature map is enlarged and joined with a finer one, for two convolutions."""
+    attributes = f"pads={[kernel // 2] * 4}, strides=[{stride},{stride}]"
+    return model(
+        f"""(float[N,32,H,W] x) => (float[N,32,A,B] y) {{
+            {silu("fine", "x", "w0")}
+            {silu("deep", "fine", "w1", "strides=[2,2]")}
+            enlarged = {resize}
+            joined = Concat<axis=1>(fine, enlarged)
+            {silu("left", "joined", "w2, b", attributes)}
+            {silu("right", "joined", "w3", attributes)}
+            both = Concat<axis=1>(left, right)
+            y = Conv(both, w4)
+        }}""",
+        w0=2 * weight(32, 32, 1, 1),
+        w1=2 * weight(64, 32, 1, 1),
+        w2=weight(outputs, 96, kernel, kernel),
+        w3=weight(outputs, 96, kernel, kernel, seed=1),
+        w4=weight(32, 2 * outputs, 1, 1),
+        b=normal(outputs),
+        double=np.float32([1, 1, 2, 2]),
+        sizes=np.array([2, 64, 6, 8]),
+    )

@@ -227,7 +227,7 @@ def _is_wide_head(layer: Layer) -> bool:
     readers = layer.node.outputs[0].consumers()
     return (
         bool(readers)
-        and all(kind(node) in ("Reshape", "Shape", "Transpose") for node in readers)
+        and all(kind(node) in ("Reshape", "Shape", "Slice", "Transpose") for node in readers)
         and not _leads_to_layer(layer.node)
     )
 

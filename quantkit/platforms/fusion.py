@@ -76,7 +76,8 @@ def blocks(
     """The blocks that compute float tensors. Arithmetic on shapes takes no time."""
     block_of: dict[ir.Node | None, Block] = {}
     starts = {attention.nodes[0]: attention for attention in fused}
-    for node in model.graph:
+    sizes = _sizes(model, shapes)
+    for node in (node for node in model.graph if not sizes.issuperset(node.outputs)):
         if attention := starts.get(node):
             block_of |= dict.fromkeys(attention.nodes, Block(attention.nodes, attention=attention))
         if node in block_of or not (is_heavy(node) or any(map(shapes.is_float, node.outputs))):
@@ -87,6 +88,16 @@ def blocks(
         )
         block_of.update(dict.fromkeys(block.nodes, block))
     return list(dict.fromkeys(block_of.values()))
+
+
+def _sizes(model: ir.Model, shapes: Shapes) -> set[ir.Value]:
+    """Numbers that follow from shapes alone. Exporters compute some of them in floats."""
+    found: set[ir.Value] = set()
+    for node in model.graph:
+        inputs = variables(node)
+        if kind(node) == "Shape" or (inputs and found.issuperset(inputs)):
+            found.update(value for value in node.outputs if len(shapes.of(value)) < 2)
+    return found
 
 
 def _layer_block(

@@ -119,11 +119,20 @@ class KernelModel:
         weights, size = layer.weight.size * (_INT8 if int8 else _FP16), self._shapes.size(result)
         activations = size * (block.activated and not apart)
         yield Kernel(layer.name, family, traffic, work, int8, depth, weights, activations)
-        if int8 and not direct and self._writes_int8(layer) and not result.is_graph_output():
-            yield Kernel(name_of(result), "reformat", size * (written + _FP16))  # another layout
+        if self._changes_layout(layer, result, int8, direct):
+            yield Kernel(name_of(result), "reformat", size * (written + _FP16))
             written = _FP16
         if apart:
             yield Kernel(name_of(block.nodes[-1]), "pointwise", size * (written + _FP16))
+
+    def _changes_layout(self, layer: Layer, result: ir.Value, int8: bool, direct: bool) -> bool:
+        """FP16 convolutions store channels last, and INT8 ones write floats with channels first."""
+        if not self._writes_int8(layer) or direct or result.is_graph_output():
+            return False
+        flattened = all(kind(node) == "Reshape" for node in data_readers(result))
+        if flattened and math.prod(self._shapes.of(result)[2:]) > 1:
+            return not int8
+        return int8
 
     def _float_width(self, layer: Layer, result: ir.Value) -> int:
         """The bytes for each value that a quantized layer writes, if not in INT8."""
@@ -210,8 +219,11 @@ class KernelModel:
         writer = writers[concat.inputs.index(value)]
         if not writer or not (kind(writer.lead) == "Conv" or is_pointwise(writer.lead)):
             return False
-        feeds_another = any(x and value in x.inputs for x in writers)
-        return not feeds_another and self._is_aligned(value, concat, concat.inputs, int8)
+        if any(x and value in x.inputs for x in writers):
+            return False
+        if len(self._shapes.of(value)) < 4:  # no feature map, so it has no vectors of channels
+            return is_pointwise(writer.lead)
+        return self._is_aligned(value, concat, concat.inputs, int8)
 
     def _is_read_in_place(self, value: ir.Value, split: ir.Node, int8: bool) -> bool:
         return kind(split) == "Split" and self._is_aligned(value, split, split.outputs, int8)

@@ -95,8 +95,10 @@ def _skip_input(
     skip = 1 - convs[max(convs)]
     # A stream that only normalisations read is a transformer's: it stays float.
     value = operand(add, skip)
-    from_conv = name_of(value.producer()) in int8
-    return [skip] if from_conv or _reaches_int8(value, int8) else []
+    source = value.producer()
+    if source and kind(source) == "Resize" and moves_values(source):
+        source = operand(source, 0).producer()
+    return [skip] if name_of(source) in int8 or _reaches_int8(value, int8) else []
 
 
 def _reaches_int8(value: ir.Value, int8: Collection[str]) -> bool:

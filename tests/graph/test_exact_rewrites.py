@@ -12,13 +12,23 @@ from quantkit.graph.rewrites.catalogue import REWRITES
 from quantkit.graph.shapes import infer_shapes
 from tests.engine.tiny import model, normal
 from tests.quantized import assert_close, weight
-from tests.yolo import box_head, decoding, detector, focus, silu, stem
+from tests.yolo import (
+    anchor_head,
+    box_head,
+    decoded_boxes,
+    decoding,
+    detector,
+    focus,
+    neck,
+    silu,
+    stem,
+)
 
 
 def rewritten(proto, x, kept=()):
     """The rewrites that applied, and the ops that are left."""
     result = canonicalize(ir.from_proto(proto), "model")
-    applied = apply_rewrites(result, infer_shapes(result), REWRITES, kept)
+    applied = apply_rewrites(result, infer_shapes(result, {"x": x.shape}), REWRITES, kept)
     assert_close(result, proto, 1e-5, x=x)
     return applied, Counter(node.op_type for node in result.graph)
 
@@ -89,3 +99,56 @@ def test_a_box_head_loses_its_split_and_its_transpose():
 
 def test_a_box_head_that_is_cut_and_turned_otherwise_stays():
     assert rewritten(box_head((6, 5), (0, 2, 3, 1)), normal(2, 16, 4, 4))[0] == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"halving": "Mul(two, both)"},
+        {"ending": "Concat<axis=1>(first, last)"},
+        {"ending": "Concat<axis=1>(size, after, centre)"},
+    ],
+)
+def test_a_box_s_centre_and_size_come_straight_from_its_bins(change):
+    applied, ops = rewritten(decoded_boxes(**change), normal(2, 4, 2, 5))
+    assert applied == ["fold_box_decoding"]
+    assert set(ops) == {"Reshape", "Softmax", "Conv", "Add"} and ops["Add"] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"halving": "Div(two, last)"}, {"halving": "Mul(both, both)"}, {"cells": 2}],
+)
+def test_a_decoding_that_is_not_linear_or_differs_by_sample_only_loses_its_transpose(change):
+    assert rewritten(decoded_boxes(**change), normal(2, 4, 2, 5))[0] == ["untranspose_bins"]
+
+
+def test_each_anchor_is_decoded_by_itself():
+    applied, ops = rewritten(anchor_head(), normal(2, 8, 4, 4))
+    assert applied == ["split_anchors"] and ops["Sigmoid"] == 6
+
+
+@pytest.mark.parametrize("change", [{"order": (0, 1, 4, 3, 2)}, {"cells": 2}])
+def test_anchors_that_are_laid_out_otherwise_stay_together(change):
+    assert rewritten(anchor_head(**change), normal(2, 8, 4, 4))[0] == []
+
+
+@pytest.mark.parametrize("change", [{}, {"resize": 'Resize<mode="nearest">(deep, , , sizes)'}])
+def test_convolutions_do_an_enlarged_input_s_share_before_it_is_enlarged(change):
+    applied, ops = rewritten(neck(**change), normal(2, 32, 6, 8))
+    assert applied == ["convolve_before_resize"]
+    assert (ops["Resize"], ops["Conv"]) == (2, 7)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"kernel": 3},
+        {"stride": 2},
+        {"outputs": 64},
+        {"resize": 'Resize<mode="linear">(deep, , double)'},
+    ],
+)
+def test_a_resize_stays_first_where_that_is_needed_or_cheaper(change):
+    assert rewritten(neck(**change), normal(2, 32, 6, 8))[0] == []
