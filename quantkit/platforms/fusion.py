@@ -111,13 +111,23 @@ def _layer_block(
         return block
     add = only_reader(result)
     others = [x for x in variables(add) if x is not result] if add and kind(add) == "Add" else []
-    if add and add not in taken and list(map(shapes.of, others)) == [shapes.of(result)]:
+    alike = list(map(shapes.of, others)) == [shapes.of(result)]
+    if add and add not in taken and alike and not (layer.is_conv and joins_activation(add)):
         block.nodes.append(add)
         block.skip, result = others[0], add.outputs[0]
-    activation, _ = activation_after(result)
-    block.nodes += activation
-    block.activated = any(kind(x) not in ("Relu", "Clip") for x in activation)
+    block.nodes += activation_after(result)[0]
+    block.activated = _is_activated(result)
     return block
+
+
+def joins_activation(add: ir.Node) -> bool:
+    """Whether a residual Add runs with the SiLU or the like after it, and not in a convolution."""
+    return _is_activated(add.outputs[0])
+
+
+def _is_activated(value: ir.Value) -> bool:
+    """Whether an activation follows that is more than a ReLU."""
+    return any(kind(node) not in ("Relu", "Clip") for node in activation_after(value)[0])
 
 
 def _joined(node: ir.Node, block_of: dict[ir.Node | None, Block]) -> Block:

@@ -11,6 +11,7 @@ from quantkit.graph.layers import layer_of
 from quantkit.graph.patterns import ACTIVATIONS, POOLS, gate_of
 from quantkit.graph.propagate import REARRANGING
 from quantkit.graph.shapes import Shapes
+from quantkit.platforms.fusion import joins_activation
 from quantkit.platforms.regions import LIFTING, data_inputs, extend_regions, moves_values
 
 
@@ -23,7 +24,7 @@ def place(model: ir.Model, shapes: Shapes, int8: Collection[str]) -> dict[str, l
         if node.name in int8:
             indices = [0]
         elif kind(node) == "Add":
-            indices = _skip_input(node, shapes, int8, depth)
+            indices = _summands(node, shapes, int8, depth)
         elif kind(node) in POOLS and len(shapes.of(node.inputs[0])) > 3:
             indices = [0] if _is_pooled_in_int8(node, shapes, int8) else []
         elif _is_gated_in_int8(node, shapes, int8):
@@ -77,10 +78,13 @@ def _merge(group: dict[str, list[str]], names: list[str]) -> None:
             group.update(dict.fromkeys(other, members))
 
 
-def _skip_input(
+def _summands(
     add: ir.Node, shapes: Shapes, int8: Collection[str], depth: dict[ir.Node | None, int]
 ) -> list[int]:
-    """With only its skip input quantized, a residual Add fuses into the Conv of the other."""
+    """With only its skip input quantized, a residual Add fuses into the Conv of the other.
+
+    Where it cannot, that Conv would write FP32 for it, unless both inputs are quantized.
+    """
     if len(variables(add)) != 2 or shapes.of(add.inputs[0]) != shapes.of(add.inputs[1]):
         return []
     convs = {
@@ -98,7 +102,9 @@ def _skip_input(
     source = value.producer()
     if source and kind(source) == "Resize" and moves_values(source):
         source = operand(source, 0).producer()
-    return [skip] if name_of(source) in int8 or _reaches_int8(value, int8) else []
+    if name_of(source) not in int8 and not _reaches_int8(value, int8):
+        return []
+    return [0, 1] if joins_activation(add) else [skip]
 
 
 def _reaches_int8(value: ir.Value, int8: Collection[str]) -> bool:

@@ -21,7 +21,7 @@ from tests.quantized import (
     run_stages,
     weight,
 )
-from tests.yolo import detector
+from tests.yolo import detector, neck, silu
 
 X = normal(24, 3, 16, 16)
 
@@ -40,6 +40,29 @@ def test_a_region_stays_int8_through_split_add_resize_and_concat():
     found = ranges(result.model)
     assert found["both"] == found["right"] == found["joined"]
     assert found["deep"] == found["block"] == found["neck"]
+
+
+@pytest.mark.parametrize(
+    ("activation", "both"), [("r = Relu(sum)", False), ("g = Sigmoid(sum)  r = Mul(sum, g)", True)]
+)
+def test_a_residual_add_before_silu_has_both_inputs_quantized(activation, both):
+    """On TensorRT 8.5 it joins the SiLU's kernel, for which the convolution would write FP32."""
+    proto = model(
+        f"""(float[N,32,4,4] x) => (float[N,32,4,4] y) {{
+            {silu("a", "x", "w")}  b = Conv(a, w)  sum = Add(a, b)  {activation}  y = Conv(r, w)
+        }}""",
+        w=weight(32, 32, 1, 1),
+    )
+    result = assert_quantizes(proto, {"x": normal(16, 32, 4, 4)}, fast=True)
+    assert quantized_inputs(result.model, "Add") == [[True, both]]
+
+
+def test_a_neck_stays_int8_when_its_convolutions_move_before_the_resize(build):  # noqa: F811
+    result = assert_quantizes(neck(), {"x": normal(24, 32, 6, 8)}, without=SEARCH)
+    assert result.rewrites == ["convolve_before_resize"]
+    assert [x[0] for x in quantized_inputs(result.model, "Resize")] == [True, True]
+    assert quantized_inputs(result.model, "Add").count([True, True]) == 2
+    build(as_proto(result.model), height=6, width=8)
 
 
 def test_a_channel_shuffle_has_one_scale_on_both_sides():

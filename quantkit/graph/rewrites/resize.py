@@ -1,7 +1,7 @@
 """The 1 by 1 convolutions after a Resize and a Concat do that Resize's share before it.
 
-There it is a quarter of the work, and fewer channels are enlarged. Their sum joins each
-convolution's kernel, whereas TensorRT has to copy a Resize's result into a Concat.
+There it is a quarter of the work, and fewer channels are enlarged. An Add also reads the result
+where it is, whereas TensorRT has to copy a Resize's result into a Concat.
 """
 
 from typing import Any
