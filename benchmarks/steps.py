@@ -16,11 +16,7 @@ from quantkit import pipeline
 from quantkit.api.calibrate import open_context, summarize
 
 # Mixed precision would make up for a missing step, so the steps are measured without it.
-ALL_INT8 = pipeline.without(
-    pipeline.DEFAULT,
-    *(pipeline.select_if_harmless, pipeline.measure_sensitivity, pipeline.select),
-    pipeline.validate,
-)
+ALL_INT8 = pipeline.without(pipeline.DEFAULT, pipeline.select, pipeline.validate)
 
 
 def forbidding(**fields):

@@ -17,7 +17,7 @@ from quantkit.stages.observe import drop_patches, observe, observe_importance, r
 from quantkit.stages.ranges import mse_ranges, percentile_ranges
 from quantkit.stages.rewrite import rewrite, undo_useless_rewrites
 from quantkit.stages.rounding import correct_biases, round_weights
-from quantkit.stages.select import measure_sensitivity, select, select_if_harmless
+from quantkit.stages.select import select
 from quantkit.stages.validate import keep_precision, record_samples, validate, validate_quickly
 
 DEFAULT: tuple[Stage, ...] = (
@@ -35,8 +35,6 @@ DEFAULT: tuple[Stage, ...] = (
     round_weights,  # GPTQ
     correct_biases,  # take each layer's mean error out of its bias
     drop_patches,  # free their memory
-    select_if_harmless,  # the fastest plan, if it hardly has an error. Otherwise:
-    measure_sensitivity,  # the error that each quantizer causes at the model's output
     select,  # the fastest choice of quantizers within the error budget
     undo_useless_rewrites,  # if nothing is INT8
     estimate_speed,  # over the float model in FP16
@@ -63,7 +61,7 @@ IMPORT: tuple[Stage, ...] = (
 # ...unless there is an accuracy target to meet.
 IMPORT_FOR_TARGET: tuple[Stage, ...] = (
     *(annotate, import_scales, request_patches, observe, drop_unusable, mse_ranges),
-    *(round_weights, correct_biases, drop_patches, measure_sensitivity, select),
+    *(round_weights, correct_biases, drop_patches, select),
     *(estimate_speed, export, record_samples, keep_precision, validate),
 )
 

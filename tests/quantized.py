@@ -11,10 +11,14 @@ from onnx import numpy_helper
 import quantkit as qk
 from quantkit import pipeline
 from quantkit.api.calibrate import open_context, stages_for, summarize
+from quantkit.stages.select import measure_sensitivity
 from tests.engine.tiny import error, model, normal, run, saved
 
-CHOOSING = (pipeline.select_if_harmless, pipeline.select, pipeline.undo_useless_rewrites)
-SEARCH = (pipeline.measure_sensitivity, *CHOOSING)
+SEARCH = (pipeline.select, pipeline.undo_useless_rewrites)
+# Every sensitivity is measured, and every layer stays quantized.
+MEASURING = pipeline.without(
+    [measure_sensitivity if x is pipeline.select else x for x in pipeline.DEFAULT], *SEARCH
+)
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

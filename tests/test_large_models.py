@@ -16,7 +16,7 @@ from quantkit.graph.io import load_model, save_model
 from quantkit.observe.session import OnnxRunner
 from quantkit.scratch import is_mapped
 from tests.engine.tiny import error, model, normal, run, saved
-from tests.quantized import CHOOSING, SEARCH, calibrate, ranges, run_stages, weight
+from tests.quantized import MEASURING, SEARCH, calibrate, ranges, run_stages, weight
 
 IDS = np.random.default_rng(0).integers(64, size=(24, 1, 32))
 WIDTH = 256  # so that a weight is large enough to go to disk
@@ -47,8 +47,7 @@ def large(tmp_path_factory):
 
 
 def test_the_result_is_that_of_the_same_model_in_memory(large, tmp_path):
-    stages = pipeline.without(pipeline.DEFAULT, *CHOOSING)
-    small, big = (run_stages(stages, x, list(IDS)) for x in (network(), onnx.load(large)))
+    small, big = (run_stages(MEASURING, x, list(IDS)) for x in (network(), onnx.load(large)))
     assert ranges(big.quantized) == pytest.approx(ranges(small.quantized), rel=1e-4)
     assert big.sensitivity == pytest.approx(small.sensitivity, rel=0.05)
     weights = [x.const_value for x in big.quantized.graph.initializers.values()]

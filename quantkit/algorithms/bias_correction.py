@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantkit.algorithms.products import responses
 from quantkit.core.params import QuantParams
 
 _DRIFT_PATCHES = 512  # enough to see how far quantizing the input moves its mean
@@ -18,8 +19,4 @@ def mean_error(
     drift = (inputs.simulate(some) - some).mean(axis=0)
     if inputs.drift is not None:  # it leaves the padding as it is
         drift += inputs.drift * some.any(axis=2).mean(axis=0)[:, None]
-    return _output(matrix, mean) - _output(rounded, mean + drift)
-
-
-def _output(matrix: np.ndarray, patch: np.ndarray) -> np.ndarray:
-    return (matrix.reshape(*matrix.shape[:2], -1) @ patch.T.reshape(len(matrix), -1, 1)).ravel()
+    return (responses(matrix, mean[None]) - responses(rounded, (mean + drift)[None]))[0]

@@ -161,13 +161,6 @@ class Layer:
             matrix = matrix * outputs.astype(np.float32).reshape(self.groups, -1, 1, 1)
         return self.from_matrix(matrix)
 
-    def apply(self, patches: np.ndarray) -> np.ndarray:
-        """The results [n, channel] for patches of the input, as [n, kernel position, channel]."""
-        grouped = patches.reshape(len(patches), self.taps, self.groups, -1).transpose(2, 0, 3, 1)
-        rows = self.matrix.reshape(self.groups, self.out_channels // self.groups, -1)
-        results = grouped.reshape(self.groups, len(patches), -1) @ rows.swapaxes(1, 2)
-        return results.swapaxes(0, 1).reshape(len(patches), -1) + self.bias
-
     def response(self, levels: np.ndarray) -> np.ndarray:
         """The output, without bias, for an input whose channels hold these constants."""
         summed = self.matrix.sum(axis=3, dtype=np.float64)

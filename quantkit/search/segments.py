@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -58,10 +58,14 @@ class Segments:
                 factors = along(x.factors, x.axis, len(shapes.dims[tensor]))
                 self._scaled |= {x.shrunk_at: (tensor, 1 / factors), tensor: (tensor, factors)}
         self._starts = [*self._cuts(most), len(self._nodes)]
-        self.plain = [self._session(index, {}) for index in range(len(self._starts) - 1)]
+        self.indices = range(len(self._starts) - 1)
         self._reads = {site: tensor for tensor, x in quantizers.items() for site in x.sites}
         self._switched: dict[int, Session] = {}  # the latest; each holds its weights twice
         self._numbers = {tensor: number for number, tensor in enumerate(quantizers)}
+
+    @cached_property
+    def _plain(self) -> list[Session]:
+        return [self._session(index, {}) for index in self.indices]
 
     def quantizing(self, tensors: Collection[str]) -> Callable[[Tensors], Tensors]:
         """The rest of the model from the first segment that these tensors touch.
@@ -74,16 +78,15 @@ class Segments:
         }
         switches = np.zeros(len(self._numbers), np.int64)
         switches[[self._numbers[tensor] for tensor in tensors]] = 1
-        sessions = [self._switched.get(index, plain) for index, plain in enumerate(self.plain)]
+        sessions = [self._switched.get(index, plain) for index, plain in enumerate(self._plain)]
         rest = range(touched[0], len(sessions))
         return lambda live: self._run(live, rest, sessions, {_SWITCHES: switches})
 
     def quantized(self, tensors: Collection[str]) -> Callable[[Tensors], Tensors]:
         """The whole model, with these tensors quantized for good: faster than switches."""
         reads = {site: tensor for site, tensor in self._reads.items() if tensor in tensors}
-        indices = range(len(self.plain))
-        sessions = [self._session(index, reads, switched=False) for index in indices]
-        return lambda feed: self._run(feed, indices, sessions, {})
+        sessions = [self._session(index, reads, switched=False) for index in self.indices]
+        return lambda feed: self._run(feed, self.indices, sessions, {})
 
     def touched_by(self, tensors: Collection[str]) -> list[int]:
         readers = (name for tensor in tensors for name in self._quantizers[tensor].readers)
@@ -91,8 +94,10 @@ class Segments:
         places += [self._made_at[x] for x, (tensor, _) in self._scaled.items() if tensor in tensors]
         return sorted({bisect.bisect(self._starts, place) - 1 for place in places})
 
-    def run(self, live: Tensors, indices: range) -> Tensors:
-        return self._run(live, indices, self.plain, {})
+    def running(self, indices: range) -> Callable[[Tensors], Tensors]:
+        """These segments of the float model."""
+        sessions = self._plain
+        return lambda live: self._run(live, indices, sessions, {})
 
     def _run(
         self, live: Tensors, indices: range, sessions: Sequence[Session], more: Tensors

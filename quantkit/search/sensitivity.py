@@ -5,8 +5,8 @@ the rest, and a trial reruns only the part of the model after it.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +31,7 @@ _FEWEST_TRIALS = 3
 
 
 Unit = tuple[str, ...]  # tensors that are quantized together
+Batch = tuple[int, ...]  # the indices of samples
 
 
 class Distance(Protocol):
@@ -78,41 +79,47 @@ def sensitivities(
     return {unit: share for share, some in zip(shares, members, strict=True) for unit in some}
 
 
-def joint_error(
-    model: ir.Model,
-    shapes: Shapes,
-    quantizers: Mapping[str, Quantizer],
-    params: ModelParams,
-    samples: SampleSet,
-    distance: Distance,
-    device: str,
-) -> Callable[[Collection[str], float], float]:
-    """A function from some of the tensors to the error when they are quantized together.
+@dataclass
+class JointError:
+    """The error when several tensors are quantized together. It runs nothing twice.
 
-    It also takes a limit. Once the error is sure to be higher, it stops and returns infinity.
+    Between calls it keeps results, and no session: each of those holds the model's weights.
     """
-    kept = list(map(Editor(model).values.__getitem__, distance.tensors))
-    whole = Segments(model, shapes, quantizers, params, kept, device, most=1)
-    groups = batches(len(samples), shapes.batch)
 
-    @cache
-    def truth(index: int) -> tuple[Tensors, Tensors]:
-        feed = samples.batch(groups[index], shapes.batch)
-        return whole.run(feed, range(len(whole.plain))), feed
+    model: ir.Model
+    shapes: Shapes
+    quantizers: Mapping[str, Quantizer]
+    params: ModelParams
+    samples: SampleSet
+    distance: Distance
+    device: str
+    _truths: dict[Batch, Tensors] = field(default_factory=dict, init=False)
+    _errors: dict[tuple[frozenset[str], Batch], float] = field(default_factory=dict, init=False)
 
-    def error(tensors: Collection[str], limit: float) -> float:
-        run, mean = whole.quantized(tensors), 0.0
+    def __call__(self, tensors: frozenset[str], count: int, limit: float = math.inf) -> float:
+        """On the first `count` samples. Once it is sure to be over `limit`, it is infinite."""
+        size, mean = self.shapes.batch, 0.0
+        groups = [tuple(x) for x in batches(min(count, len(self.samples)), size)]
+        kept = list(map(Editor(self.model).values.__getitem__, self.distance.tensors))
+        whole = Segments(
+            self.model, self.shapes, self.quantizers, self.params, kept, self.device, most=1
+        )
+        exact = None if self._truths.keys() >= set(groups) else whole.quantized(())
+        quantized = whole.quantized(tensors)
 
-        def of_batch(index: int) -> float:
-            wanted, feed = truth(index)
-            return distance(run(feed), wanted, feed)
+        def of_batch(group: Batch) -> float:
+            if (tensors, group) not in self._errors:
+                feed = self.samples.batch(group, size)
+                if exact and group not in self._truths:
+                    self._truths[group] = exact(feed)
+                error = self.distance(quantized(feed), self._truths[group], feed)
+                self._errors[tensors, group] = error
+            return self._errors[tensors, group]
 
-        for each in ordered_map(of_batch, range(len(groups))):
+        for each in ordered_map(of_batch, groups):
             if not (mean := mean + each / len(groups)) <= limit:  # NaN too
                 return math.inf
         return mean
-
-    return error
 
 
 Trial = tuple[Unit, Callable[[Tensors], Tensors], list[Tensors]]
@@ -130,9 +137,8 @@ class _Trials:
         return float(np.mean(self.errors.get(unit, 0.0)))
 
     def run(self, units: Sequence[Unit], groups: Sequence[Sequence[int]]) -> None:
-        segments, count = self.segments, len(self.segments.plain)
         feeds = [self.samples.batch(indices, self.batch) for indices in groups]
-        truths = list(ordered_map(lambda feed: segments.run(feed, range(count)), feeds))
+        truths = list(ordered_map(self.segments.running(self.segments.indices), feeds))
 
         def attempt(trial: Trial) -> tuple[Unit, list[float]]:
             unit, rest, states = trial
@@ -149,6 +155,6 @@ class _Trials:
         for start, unit in sorted(
             (indices[0], unit) for unit, indices in touched.items() if indices
         ):
-            states = [self.segments.run(state, range(reached, start)) for state in states]
+            states = list(map(self.segments.running(range(reached, start)), states))
             reached = start
             yield unit, self.segments.quantizing(unit), states

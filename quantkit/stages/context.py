@@ -92,7 +92,6 @@ class Context:
     ranges: Mapping[str, float] = field(default_factory=dict)
     params: ModelParams = field(default_factory=ModelParams)
     notes: Sequence[str] = ()  # for the summary
-    selected: bool = False  # whether `plan` is final already, with no need for a search
     sensitivity: Mapping[tuple[str, ...], float] = field(default_factory=dict)  # by scale group
     expected_speedup: float = 1.0
     quantized: ir.Model | None = None  # from here on, the plan has this model's tensor names

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantkit.algorithms.equalization import Evidence, choose_params, choose_shared_range
 from quantkit.algorithms.float_equalization import choose_float_params
+from quantkit.algorithms.products import responses
 from quantkit.algorithms.shift import choose_shifts
 from quantkit.algorithms.shrink import choose_shrinking
 from quantkit.core.constraints import Constraints
@@ -78,7 +79,8 @@ def shrink_channels(context: Context) -> Context:
     def choose(tensor: str) -> QuantParams | None:
         writer, nodes, _ = found[tensor]
         (patches,) = c.statistics.patches[patch_of(writer)]
-        inputs = writer.apply(patches[:: len(patches) // VARIANCE_VALUES or 1])
+        some = patches[:: len(patches) // VARIANCE_VALUES or 1]
+        inputs = responses(writer.matrix, some) + writer.bias
         present, activation = c.params.activations[tensor], elementwise(c.model, nodes)
         params = choose_shrinking(evidence([tensor])[tensor], present, inputs, activation)
         return params and replace(params, shrunk_at=name_of(writer.node.outputs[0]))

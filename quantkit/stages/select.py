@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import cache
 
 from quantkit.core.plan import FOR_ACCURACY, FOR_SPEED, QuantPlan
-from quantkit.data.samples import SampleSet
 from quantkit.graph.attention import attentions
 from quantkit.platforms.base import Platform
 from quantkit.search.selection import Group, Timing, fastest, total_ms
-from quantkit.search.sensitivity import joint_error, sensitivities
+from quantkit.search.sensitivity import JointError, sensitivities
 from quantkit.search.timings import has_large_input, timings
 from quantkit.stages.context import Context
 from quantkit.stages.export import quantized_model
@@ -26,27 +25,28 @@ _CLOSE = 0.85  # a plan that uses this much of the budget is not improved on
 _TIE_MS, _LEAST_SAVING = 0.02, 0.04
 _PREFERENCE = 4  # times the engine's time: what it counts against a plan that it is all float
 
+LossRatio = Callable[[frozenset[Group]], float]  # a choice's measured error over the allowed one
 
-def select_if_harmless(context: Context) -> Context:
-    """Take the fastest plan if it is well within the budget. That spares the slow search."""
+
+def select(context: Context) -> Context:
+    """Leave float what is faster so, and as much more as accuracy takes. That may be everything."""
     c, validator = context, context.validator
     assert validator is not None
-    if validator.has_target:
-        return context
-    times = _times(c)
-    chosen = _worthwhile(times, fastest(times, dict.fromkeys(c.plan.groups, 0.0), math.inf))
-    limit = validator.harmless_error
-    if chosen and _joint_error(c, _JOINT_SAMPLES // 2)(_tensors(chosen), limit) > limit:
-        return context
-    return replace(c, plan=c.plan.with_float(_others(c.plan, chosen), FOR_SPEED), selected=True)
+    times, joint = _times(c), _joint_error(c)
+    if not validator.has_target:  # a fastest plan that is well within the budget spares the search
+        chosen = _worthwhile(times, fastest(times, dict.fromkeys(c.plan.groups, 0.0), math.inf))
+        limit, count = validator.harmless_error, _joint_samples(c) // 2
+        if not chosen or joint(_tensors(chosen), count, limit) <= limit:
+            return replace(c, plan=c.plan.with_float(_others(c.plan, chosen), FOR_SPEED))
+    c = measure_sensitivity(c)
+    return _searched(c, times, _loss_ratio(c, joint), math.inf)
 
 
 def measure_sensitivity(context: Context) -> Context:
     c = context
-    assert c.validator is not None
-    if c.selected:
-        return context
-    few = _first(c, _SAMPLES * (1 + c.validator.has_target))
+    assert c.validator is not None and c.samples is not None
+    count = _enough(c, _SAMPLES * (1 + c.validator.has_target))
+    few = c.samples.select(range(min(count, len(c.samples))))
     distance, plan = c.validator.distance(c.model, c.shapes), c.plan
     errors = sensitivities(
         c.model, c.shapes, plan.quantizers, c.params, plan.groups, few, distance, c.device
@@ -54,27 +54,27 @@ def measure_sensitivity(context: Context) -> Context:
     return replace(context, sensitivity=errors)
 
 
-def select(context: Context) -> Context:
-    """Leave float what is faster so, and as much more as accuracy takes. That may be everything."""
-    return context if context.selected else selector(context)(context.platform, math.inf)
-
-
 def selector(context: Context) -> Callable[[Platform, float], Context]:
-    """`select` for any platform's costs and any limit on the summed sensitivities.
+    """The search for any platform's costs and any limit on the summed sensitivities.
 
-    It runs no choice twice, however often it is called.
+    Those must have been measured. It runs no choice twice, however often it is called.
     """
-    loss_ratio, plan = _loss_ratio(context), context.plan
+    loss_ratio = _loss_ratio(context, _joint_error(context))
 
     def choose(platform: Platform, limit: float) -> Context:
         c = replace(context, platform=platform)
-        times = _times(c)
-        unlimited = _worthwhile(times, fastest(times, c.sensitivity, math.inf))
-        chosen = _within_budget(c, times, unlimited, loss_ratio, limit)
-        fast = plan.with_float(_others(plan, unlimited | chosen), FOR_SPEED)
-        return replace(c, plan=fast.with_float(_others(fast, chosen), FOR_ACCURACY))
+        return _searched(c, _times(c), loss_ratio, limit)
 
     return choose
+
+
+def _searched(
+    context: Context, times: Sequence[Timing], loss_ratio: LossRatio, limit: float
+) -> Context:
+    unlimited = _worthwhile(times, fastest(times, context.sensitivity, math.inf))
+    chosen = _within_budget(context, times, unlimited, loss_ratio, limit)
+    fast = context.plan.with_float(_others(context.plan, unlimited | chosen), FOR_SPEED)
+    return replace(context, plan=fast.with_float(_others(fast, chosen), FOR_ACCURACY))
 
 
 def _times(context: Context) -> list[Timing]:
@@ -90,7 +90,7 @@ def _within_budget(
     context: Context,
     times: Sequence[Timing],
     unlimited: set[Group],
-    loss_ratio: Callable[[frozenset[Group]], float],
+    loss_ratio: LossRatio,
     limit: float,
 ) -> set[Group]:
     """Sensitivities only roughly add up, so each choice is run, and the next corrected by it."""
@@ -117,12 +117,9 @@ def _within_budget(
     return best
 
 
-def _loss_ratio(context: Context) -> Callable[[frozenset[Group]], float]:
-    """From a choice to its measured error over the allowed one."""
+def _loss_ratio(context: Context, joint: JointError) -> LossRatio:
     c, validator, plan = context, context.validator, context.plan
     assert validator is not None
-
-    joint = cache(lambda: _joint_error(c, _JOINT_SAMPLES))
 
     @cache
     def ratio(chosen: frozenset[Group]) -> float:
@@ -131,18 +128,17 @@ def _loss_ratio(context: Context) -> Callable[[frozenset[Group]], float]:
             return validator.violation(quantized_model(trial)[0]) ** 2
         predicted = math.fsum(c.sensitivity[group] for group in chosen)
         if predicted > _TRUSTED * validator.error_budget:
-            predicted = joint()(_tensors(chosen), math.inf)
+            predicted = joint(_tensors(chosen), _joint_samples(c))
         return predicted / validator.error_budget
 
     return ratio
 
 
-def _joint_error(context: Context, samples: int) -> Callable[[Collection[str], float], float]:
+def _joint_error(context: Context) -> JointError:
     c = context
-    assert c.validator is not None
-    few = _first(c, samples // (1 + has_large_input(c.model, c.shapes)))
+    assert c.validator is not None and c.samples is not None
     distance = c.validator.distance(c.model, c.shapes)
-    return joint_error(c.model, c.shapes, c.plan.quantizers, c.params, few, distance, c.device)
+    return JointError(c.model, c.shapes, c.plan.quantizers, c.params, c.samples, distance, c.device)
 
 
 def _with_tie_break(times: list[Timing], plan: QuantPlan) -> list[Timing]:
@@ -165,18 +161,21 @@ def _worthwhile(times: Sequence[Timing], chosen: set[Group]) -> set[Group]:
     return chosen if saves else set()
 
 
-def _tensors(chosen: Collection[Group]) -> set[str]:
-    return {tensor for group in chosen for tensor in group}
+def _tensors(chosen: Collection[Group]) -> frozenset[str]:
+    return frozenset(tensor for group in chosen for tensor in group)
 
 
 def _others(plan: QuantPlan, chosen: Collection[Group]) -> list[str]:
     return [tensor for tensor in plan.quantizers if plan.group_of(tensor) not in chosen]
 
 
-def _first(context: Context, count: int) -> SampleSet:
-    assert context.samples is not None
-    count //= _FEWER if _answers_each_token(context) else 1
-    return context.samples.select(range(min(count, len(context.samples))))
+def _enough(context: Context, count: int) -> int:
+    """`count` samples, or fewer if each has many results."""
+    return count // _FEWER if _answers_each_token(context) else count
+
+
+def _joint_samples(context: Context) -> int:
+    return _enough(context, _JOINT_SAMPLES // (1 + has_large_input(context.model, context.shapes)))
 
 
 def _answers_each_token(context: Context) -> bool:

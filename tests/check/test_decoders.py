@@ -10,7 +10,7 @@ import quantkit as qk
 from quantkit import pipeline
 from tests import decoder as tiny
 from tests.engine.tiny import run, saved
-from tests.quantized import CHOOSING, SEARCH, as_proto, int8_layers, run_stages
+from tests.quantized import MEASURING, SEARCH, as_proto, int8_layers, run_stages
 
 pytest.importorskip("tokenizers", reason="reading text needs tokenizers")
 
@@ -74,8 +74,7 @@ def test_a_fault_that_only_later_steps_show_is_found(folder, lines):
 
 def test_the_search_measures_the_kl_of_the_next_token(folder, lines):
     """With every quantizer on, the sum of their sensitivities is near the KL that `check` finds."""
-    stages = pipeline.without(pipeline.DEFAULT, *CHOOSING)
-    context = run_stages(stages, tiny.decoder(), lines)
+    context = run_stages(MEASURING, tiny.decoder(), lines)
     kl = context.validation.comparison.figures["kl"]
     assert 0.5 * kl < sum(context.sensitivity.values()) < 2 * kl
 

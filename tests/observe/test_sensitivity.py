@@ -1,15 +1,19 @@
 """What each quantized tensor is said to add to the error, against runs of the whole model."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
+from quantkit import pipeline
 from quantkit.check.blame.layers import layer_errors
 from quantkit.check.blame.node_matching import recover
 from quantkit.graph.outputs.heads import heads
 from quantkit.graph.shapes import infer_shapes
 from quantkit.search.segments import Segments
+from quantkit.search.sensitivity import JointError
 from tests.engine.tiny import error, normal, run
-from tests.quantized import SEARCH, calibrate, sensitive
+from tests.quantized import SEARCH, calibrate, run_stages, sensitive
 from tests.stages.random_graphs import WIDTH, random_model
 
 
@@ -42,6 +46,18 @@ def test_any_graph_can_be_cut_into_segments(seed):
         segments = Segments(
             reference, shapes, quantizers, params, heads(reference, shapes), "cpu", most
         )
-        state = segments.run({"x": x}, range(segments.touched_by(quantizers)[0]))
+        state = segments.running(range(segments.touched_by(quantizers)[0]))({"x": x})
         outputs.append(segments.quantizing(quantizers)(state))
     assert all(error(outputs[0][name], outputs[1][name]) < 0.01 for name in outputs[1])
+
+
+def test_the_joint_error_compares_each_sample_once_and_stops_over_its_limit():
+    stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.select)]
+    c = run_stages(stages, sensitive(), normal(12, 16, 4, 4))
+    distance = Mock(wraps=c.validator.distance(c.model, c.shapes), tensors=["t11"])
+    joint = JointError(c.model, c.shapes, c.plan.quantizers, c.params, c.samples, distance, "cpu")
+    every = frozenset(c.plan.quantizers)
+    first, both = joint(every, 2), joint(every, 4)
+    assert 0 < first != both and distance.call_count == 4
+    assert joint(every, 4, limit=both / 2) == np.inf and distance.call_count == 4
+    assert joint(frozenset(), 4) == 0

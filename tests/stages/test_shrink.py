@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from quantkit import pipeline
+from quantkit.algorithms.products import responses
 from quantkit.check.blame.node_matching import recover
 from quantkit.graph.edit import Editor
 from quantkit.graph.layers import Layer
@@ -65,7 +66,7 @@ def test_a_dense_layer_or_a_float_reader_rules_it_out(options):
 
 
 def fitted():
-    stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.select_if_harmless)]
+    stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.select)]
     return run_stages(stages, inverted(), X)
 
 
@@ -96,5 +97,5 @@ def test_a_layer_is_applied_to_patches_as_onnx_runtime_does(groups):
     )
     x = normal(5, 4, 2, 3)
     layer = Layer(Editor(run_stages([], proto, x).model).nodes["make_y"])
-    found = layer.apply(x.reshape(5, 4, 6).swapaxes(1, 2))
+    found = responses(layer.matrix, x.reshape(5, 4, 6).swapaxes(1, 2)) + layer.bias
     np.testing.assert_allclose(found, run(proto, x=x)["y"][:, :, 0, 0], atol=1e-5)

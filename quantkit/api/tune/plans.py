@@ -13,7 +13,7 @@ from quantkit.platforms.fusion import Block
 from quantkit.search.timings import predicted_kernels
 from quantkit.stages.context import Context, Stage
 from quantkit.stages.rewrite import all_fp16, gains_nothing
-from quantkit.stages.select import selector
+from quantkit.stages.select import measure_sensitivity, selector
 
 
 def digest(*values: object) -> str:
@@ -55,8 +55,7 @@ class Planner:
         cut = stages.index(pipeline.select)
         self._remaining = pipeline.without(stages[cut + 1 :], pipeline.undo_useless_rewrites)
         # Other costs will ask for other plans, so every sensitivity is needed.
-        first = pipeline.without(stages[:cut], pipeline.select_if_harmless)
-        self._context = pipeline.run(first, context)
+        self._context = measure_sensitivity(pipeline.run(stages[:cut], context))
         self.costs, self.batch = context.platform.costs, context.batch
         self._select = selector(self._context)
         self.fp16 = Candidate(all_fp16(self._context), self._remaining)

@@ -1,5 +1,6 @@
 """From `BuildOptions` to TensorRT's builder configuration."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def make_config(builder: Any, options: BuildOptions) -> Any:
     if options.dla_core is not None:
         _use_dla(builder, config, options.dla_core, options.gpu_fallback)
     if options.compute_capabilities:
-        _set_compute_capabilities(config, split_names(options.compute_capabilities))
+        _set_compute_capabilities(config, options.compute_capabilities)
     return config
 
 
@@ -73,7 +74,7 @@ def _set_tactic_sources(config: Any, names: list[str]) -> None:
         raise trt.failure(f"{trt.name} refuses these tactic sources", "Leave the option out.")
 
 
-def _set_compute_capabilities(config: Any, names: list[str]) -> None:
+def _set_compute_capabilities(config: Any, names: Sequence[str]) -> None:
     """Each is spelt as 7.5, 75 or sm_75, or is `current`."""
     trt, option = tensorrt(), "--compute-capability"
     if not trt.portable:
