@@ -16,6 +16,7 @@ BATCH = 4
 AWQ = {
     "block_size": 64,  # as quantkit's. That is more accurate than the default of 128
     "nodes_to_exclude": [".*lm_head"],  # as its INT4 recipe does
+    "awqlite_fuse_nodes": False,  # the same results; without CuPy, fusing fails on SmolLM2
     "enable_fast_path_using_high_sysram": True,  # or it runs the model again for each layer
 }
 

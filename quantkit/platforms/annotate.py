@@ -26,6 +26,7 @@ from quantkit.platforms.base import Platform
 from quantkit.platforms.placement import place, quantize_results, sharing
 
 _WIDE_RESULT = "a last layer with a large result, which is faster in FP16"
+_VOCABULARY = "the layer that scores a vocabulary, whose errors go straight into the answers"
 _NARROWEST = 16  # tensor cores work on tiles of this size
 _LARGEST_STEM = 7 * 7  # for a larger kernel, TensorRT first pads an image's channels to 32
 _LARGEST_FP8_KERNEL = 32  # positions
@@ -83,6 +84,7 @@ def _layers(
             else _unsupported(node, model, shapes)
             or _lacks_kernel(Layer(node), platform.weights)
             or _obstacle(Layer(node), node in vectors)
+            or _VOCABULARY * bool(platform.weights.block and _scores_vocabulary(Layer(node)))
         )
         reason = reason or float_tensors.get(source, "")
         weight = None if reason else Quantizer((Site(name, 1),), platform.weights)
@@ -230,6 +232,11 @@ def _is_wide_head(layer: Layer) -> bool:
         and all(kind(node) in ("Reshape", "Shape", "Slice", "Transpose") for node in readers)
         and not _leads_to_layer(layer.node)
     )
+
+
+def _scores_vocabulary(layer: Layer) -> bool:
+    """Whether it is a last layer with many more outputs than inputs, as in a language model."""
+    return layer.out_channels > 2 * layer.in_channels and not _leads_to_layer(layer.node)
 
 
 def _leads_to_layer(start: ir.Node) -> bool:

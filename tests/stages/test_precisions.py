@@ -115,6 +115,20 @@ def test_fp8_leaves_out_a_convolution_that_has_no_fast_kernel():
     assert "grouped" in reasons(calibrate(grouped, images(8, 8), precision="fp8"))["make_y"]
 
 
+@pytest.mark.parametrize(("words", "quantized"), [(64, True), (256, False)])
+def test_int4_leaves_out_a_last_layer_that_scores_a_vocabulary(words, quantized):
+    proto = model(
+        f"""(float[N,8,64] x) => (float[N,8,{words}] y) {{
+            wide = MatMul(x, up)  h = MatMul(wide, down)  y = MatMul(h, table)
+        }}""",
+        up=weight(64, 256),
+        down=weight(256, 64),
+        table=weight(64, words, seed=1),
+    )
+    result = calibrate(proto, {"x": normal(16, 8, 64)}, precision="int4", without=SEARCH)
+    assert result.plan.quantized == {"make_wide", "make_h", *["make_y"] * quantized}
+
+
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_int4_takes_a_gemm_whose_inputs_fill_whole_blocks(transposed, build, trt):  # noqa: F811
     w = weight(128, 97)

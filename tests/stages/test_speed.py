@@ -65,6 +65,23 @@ def test_a_neck_stays_int8_when_its_convolutions_move_before_the_resize(build): 
     build(as_proto(result.model), height=6, width=8)
 
 
+def test_arithmetic_on_shapes_takes_no_time_even_in_floats():
+    """PyTorch computes the size of an upsampled map so."""
+    computed = """shape = Shape(a)  real = Cast<to=1>(shape)  scaled = Mul(real, double)
+        whole = Floor(scaled)  sizes = Cast<to=7>(whole)  b = Resize(a, , , sizes)"""
+    speeds = []
+    for resize in (computed, "b = Resize(a, , double)"):
+        proto = model(
+            f"""(float[N,32,16,16] x) => (float[N,32,32,32] y) {{
+                a = Conv(x, w)  {resize}  y = Conv(b, w)
+            }}""",
+            w=weight(32, 32, 1, 1),
+            double=np.float32([1, 1, 2, 2]),
+        )
+        speeds.append(calibrate(proto, normal(4, 32, 16, 16), fast=True).expected_speedup)
+    assert speeds[0] == speeds[1] != 1
+
+
 def test_a_channel_shuffle_has_one_scale_on_both_sides():
     proto = model(
         """(float[N,32,4,4] x) => (float[N,32,4,4] y) {
