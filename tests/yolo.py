@@ -117,7 +117,7 @@ def box_head(cut=(8, 3), order=(0, 2, 1, 3)):
 def decoded_boxes(ending="Concat<axis=1>(centre, size)", halving="Div(both, two)", cells=1):
     """YOLOv8's, from two bins for each side of five boxes. `cells` has this many samples."""
     return model(
-        f"""(float[N,4,2,5] x) => (float[N,A,5] y) {{
+        f"""(float[N,4,2,B] x) => (float[N,A,B] y) {{
             turned = Transpose<perm=[0,2,1,3]>(x)  shares = Softmax<axis=1>(turned)
             means = Conv(shares, places, bias)  sides = Reshape(means, rows)
             before, after = Split<axis=1>(sides, halves)

@@ -10,7 +10,7 @@ from quantkit.graph.passes.canonicalize import canonicalize
 from quantkit.graph.rewrites.base import apply_rewrites
 from quantkit.graph.rewrites.catalogue import REWRITES
 from quantkit.graph.shapes import infer_shapes
-from tests.engine.tiny import model, normal
+from tests.engine.tiny import model, normal, run
 from tests.quantized import assert_close, weight
 from tests.yolo import (
     anchor_head,
@@ -122,6 +122,15 @@ def test_a_box_s_centre_and_size_come_straight_from_its_bins(change):
 )
 def test_a_decoding_that_is_not_linear_or_differs_by_sample_only_loses_its_transpose(change):
     assert rewritten(decoded_boxes(**change), normal(2, 4, 2, 5))[0] == ["untranspose_bins"]
+
+
+def test_a_folded_decoding_without_cells_still_takes_any_number_of_boxes():
+    proto, x = decoded_boxes("Concat<axis=1>(after, before)"), normal(2, 4, 2, 7)
+    result = canonicalize(ir.from_proto(proto), "model")
+    shapes = infer_shapes(result, {"x": (1, 4, 2, 5)})
+    assert apply_rewrites(result, shapes, REWRITES) == ["fold_box_decoding"]
+    sides = np.einsum("nsbp,b->nsp", np.exp(x), [1, 3]) / np.exp(x).sum(axis=2) + 0.5
+    assert run(result, x=x)["y"] == pytest.approx(sides[:, [2, 3, 0, 1]], rel=1e-5)
 
 
 def test_each_anchor_is_decoded_by_itself():

@@ -43,7 +43,9 @@ def _level(flat: ir.Value, shapes: Shapes) -> Level | None:
     fits = shapes.of(source) == (batch, anchors * fields, height, width)
     fits &= shapes.of(flat) == (batch, anchors * height * width, fields)
     constants = (x for node in nodes for x in map(constant, node.inputs) if x is not None)
-    shared = all(x.shape[:-4] in ((), (1,)) for x in constants)  # by all samples
+    sizes = (((1,) * 5 + x.shape)[-5:] for x in constants)
+    # Each constant is alike for all samples, and alike for all cells or given for each.
+    shared = all(size[0] == 1 and size[2:4] in ((1, 1), (height, width)) for size in sizes)
     return (source, nodes) if fits and shared else None
 
 
@@ -65,9 +67,9 @@ def _decoding(result: ir.Value) -> list[ir.Node]:
 def _each_anchor(editor: Rewriter, source: ir.Value, nodes: list[ir.Node]) -> list[ir.Value]:
     """For each anchor, its decoded predictions with a row for each cell."""
     (transpose, *pointwise), op, results = nodes, editor.op, []
-    _, anchors, fields, height, width = editor.shapes.of(transpose.inputs[0])
+    anchors, fields = editor.shapes.of(transpose.inputs[0])[1:3]
     constants = {
-        value: [editor.constant(rows) for rows in _as_rows(array, height, width)]
+        value: [editor.constant(rows) for rows in _as_rows(array)]
         for node in pointwise
         for value in node.inputs
         if (array := constant(value)) is not None
@@ -75,19 +77,15 @@ def _each_anchor(editor: Rewriter, source: ir.Value, nodes: list[ir.Node]) -> li
     for anchor in range(anchors):
         part = op("Slice", source, [anchor * fields], [(anchor + 1) * fields], [1])
         copies = {value: each[anchor % len(each)] for value, each in constants.items()}
-        copies[transpose.outputs[0]] = op(
-            "Transpose", op("Reshape", part, [0, 0, -1]), perm=[0, 2, 1]
-        )
+        flat = op("Reshape", part, [0, 0, -1])
+        copies[transpose.outputs[0]] = op("Transpose", flat, perm=[0, 2, 1])
         for node in pointwise:
             copies[node.outputs[0]] = op(kind(node), *(copies[x] for x in node.inputs))
         results.append(copies[nodes[-1].outputs[0]])
     return results
 
 
-def _as_rows(array: np.ndarray, height: int, width: int) -> np.ndarray:
+def _as_rows(array: np.ndarray) -> np.ndarray:
     """A constant for each anchor, or one for all, with one axis for the cells."""
-    array = array.reshape((1,) * (5 - array.ndim) + array.shape)[0]
-    anchors, fields = array.shape[0], array.shape[3]
-    if array.shape[1:3] != (1, 1):
-        array = np.broadcast_to(array, (anchors, height, width, fields))
-    return np.ascontiguousarray(array.reshape(anchors, 1, -1, fields))
+    anchors, height, width, fields = ((1,) * 4 + array.shape)[-4:]
+    return array.reshape(anchors, 1, height * width, fields)

@@ -41,7 +41,7 @@ def fold_box_decoding(editor: Rewriter, node: ir.Node) -> bool:
     weight = np.kron(matrix, layer.weight.ravel())
     shares = op("Reshape", _shares(editor, bins), [-1, weight.shape[1], 0, 0])
     means = editor.derive(layer, shares, weight[..., None, None], matrix.sum(1) * layer.bias)
-    positions = shapes.of(boxes)[2]
+    positions = max((1, *part.offset.shape)[-1] for part in parts)  # 1 suits any image size
     offsets = [np.broadcast_to(x.offset, (1, len(x.matrix), positions)) for x in parts]
     offset = np.concatenate(offsets, axis=1, dtype=np.float32)
     editor.replace(boxes, op("Add", op("Reshape", means, [0, 0, -1]), offset))
