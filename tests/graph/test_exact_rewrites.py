@@ -161,3 +161,14 @@ def test_convolutions_do_an_enlarged_input_s_share_before_it_is_enlarged(change)
 )
 def test_a_resize_stays_first_where_that_is_needed_or_cheaper(change):
     assert rewritten(neck(**change), normal(2, 32, 6, 8))[0] == []
+
+
+def test_pieces_of_a_long_list_are_not_traced_as_boxes():
+    """A matrix over its rows would take terabytes."""
+    proto = model(
+        """(float[N,1000000,1] x) => (float[N,1000000,1] y) {
+            a, b = Split<axis=1>(x, halves)  both = Add(a, b)  y = Concat<axis=1>(both, b)
+        }""",
+        halves=np.array([500_000] * 2),
+    )
+    assert rewritten(proto, normal(1, 1_000_000, 1))[0] == []

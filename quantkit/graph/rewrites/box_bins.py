@@ -13,7 +13,6 @@ from quantkit.graph.edit import attribute, constant, kind, only_reader, operand,
 from quantkit.graph.layers import Layer
 from quantkit.graph.rewrites.base import Rewriter, is_channel_concat
 from quantkit.graph.rewrites.slices import piece_of
-from quantkit.graph.shapes import Shapes
 
 _LONGEST = 6  # nodes from the distances to the Concat
 
@@ -31,11 +30,11 @@ def fold_box_decoding(editor: Rewriter, node: ir.Node) -> bool:
     shapes, boxes = editor.shapes, node.outputs[0]
     if not is_channel_concat(node, shapes) or len(shapes.of(boxes)) != 3:
         return False
-    parts = [x for value in node.inputs if value and (x := _trace(value, shapes, _LONGEST))]
+    parts = [x for value in node.inputs if value and (x := _trace(editor, value, _LONGEST))]
     if len(parts) < len(node.inputs) or len({part.source for part in parts}) > 1:
         return False
-    if (found := _bins_behind(editor, parts[0].source)) is None:
-        return False
+    found = _bins_behind(editor, parts[0].source)
+    assert found is not None
     (bins, layer), op = found, editor.before(node).op
     matrix = np.concatenate([part.matrix for part in parts])
     weight = np.kron(matrix, layer.weight.ravel())
@@ -65,10 +64,8 @@ def _mean_over_bins(editor: Rewriter, transpose: ir.Node) -> Layer | None:
     softmax = only_reader(transpose.outputs[0]) if kind(transpose) == "Transpose" else None
     if softmax is None or kind(softmax) != "Softmax" or attribute(softmax, "axis") != 1:
         return None
-    layer, shape = (
-        editor.conv(only_reader(softmax.outputs[0])),
-        editor.shapes.of(transpose.inputs[0]),
-    )
+    layer = editor.conv(only_reader(softmax.outputs[0]))
+    shape = editor.shapes.of(transpose.inputs[0])
     if layer is None or list(attribute(transpose, "perm", ())) != [0, 2, 1, 3]:
         return None
     plain = layer.taps == 1 and layer.sees_only_its_input and len(shape) == 4
@@ -96,15 +93,18 @@ def _bins_behind(editor: Rewriter, distances: ir.Value) -> tuple[ir.Value, Layer
     return (value, layer) if layer and fits else None
 
 
-def _trace(value: ir.Value, shapes: Shapes, depth: int) -> _Linear | None:
-    """`value` as sums of the rows of one tensor, and of constants that all samples share."""
+def _trace(editor: Rewriter, value: ir.Value, depth: int) -> _Linear | None:
+    """`value` as sums of a box's distances, and of constants that all samples share."""
+    shapes = editor.shapes
     if piece := piece_of(value, shapes):
-        rows = np.eye(shapes.of(piece.source)[piece.axis])[piece.start : piece.stop : piece.step]
-        return _Linear(piece.source, rows, np.zeros(())) if piece.axis == 1 else None
+        if piece.axis != 1 or not _bins_behind(editor, piece.source):
+            return None
+        rows = np.eye(shapes.of(piece.source)[1])[piece.start : piece.stop : piece.step]
+        return _Linear(piece.source, rows, np.zeros(()))
     node = value.producer()
     if node is None or not depth or kind(node) not in ("Add", "Sub", "Mul", "Div"):
         return None
-    terms = [_trace(x, shapes, depth - 1) for x in variables(node)]
+    terms = [_trace(editor, x, depth - 1) for x in variables(node)]
     same = all(shapes.of(x) == shapes.of(value) for x in variables(node))
     found = list(filter(None, terms))
     if not same or len(found) < len(terms) or len({x.source for x in found}) != 1:
