@@ -10,7 +10,6 @@ def responses(matrix: np.ndarray, patches: np.ndarray) -> np.ndarray:
     """
     count, (groups, outputs, _, taps) = len(patches), matrix.shape
     grouped = patches.reshape(count, taps, groups, -1).transpose(2, 0, 3, 1)
-    results = grouped.reshape(groups, count, -1) @ matrix.reshape(groups, outputs, -1).swapaxes(
-        1, 2
-    )
+    rows = matrix.reshape(groups, outputs, -1)
+    results = grouped.reshape(groups, count, -1) @ rows.swapaxes(1, 2)
     return results.swapaxes(0, 1).reshape(count, -1)

@@ -115,19 +115,19 @@ def _layer_block(
     if add and add not in taken and alike and not (layer.is_conv and joins_activation(add)):
         block.nodes.append(add)
         block.skip, result = others[0], add.outputs[0]
-    block.nodes += activation_after(result)[0]
-    block.activated = _is_activated(result)
+    activation, _ = activation_after(result)
+    block.nodes += activation
+    block.activated = _is_more_than_relu(activation)
     return block
 
 
 def joins_activation(add: ir.Node) -> bool:
     """Whether a residual Add runs with the SiLU or the like after it, and not in a convolution."""
-    return _is_activated(add.outputs[0])
+    return _is_more_than_relu(activation_after(add.outputs[0])[0])
 
 
-def _is_activated(value: ir.Value) -> bool:
-    """Whether an activation follows that is more than a ReLU."""
-    return any(kind(node) not in ("Relu", "Clip") for node in activation_after(value)[0])
+def _is_more_than_relu(activation: list[ir.Node]) -> bool:
+    return any(kind(node) not in ("Relu", "Clip") for node in activation)
 
 
 def _joined(node: ir.Node, block_of: dict[ir.Node | None, Block]) -> Block:

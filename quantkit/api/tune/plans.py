@@ -55,7 +55,7 @@ class Planner:
         cut = stages.index(pipeline.select)
         self._remaining = pipeline.without(stages[cut + 1 :], pipeline.undo_useless_rewrites)
         # Other costs will ask for other plans, so every sensitivity is needed.
-        self._context = measure_sensitivity(pipeline.run(stages[:cut], context))
+        self._context = pipeline.run([*stages[:cut], measure_sensitivity], context)
         self.costs, self.batch = context.platform.costs, context.batch
         self._select = selector(self._context)
         self.fp16 = Candidate(all_fp16(self._context), self._remaining)
