@@ -15,7 +15,7 @@ from quantkit.stages.estimate import estimate_speed
 from quantkit.stages.export import export
 from quantkit.stages.observe import drop_patches, observe, observe_importance, request_patches
 from quantkit.stages.ranges import mse_ranges, percentile_ranges
-from quantkit.stages.rewrite import rewrite, undo_useless_rewrites
+from quantkit.stages.rewrite import rewrite, scale_large_norms, undo_useless_rewrites
 from quantkit.stages.rounding import correct_biases, round_weights
 from quantkit.stages.select import select
 from quantkit.stages.validate import keep_precision, record_samples, validate, validate_quickly
@@ -39,6 +39,7 @@ DEFAULT: tuple[Stage, ...] = (
     undo_useless_rewrites,  # if nothing is INT8
     estimate_speed,  # over the float model in FP16
     export,  # write Q/DQ
+    scale_large_norms,  # so that they need not be FP32, where that is slow
     record_samples,  # so that `check` knows what the model was fitted to
     keep_precision,  # what loses precision in FP16 stays FP32
     validate,  # compare with the float model, on held-out samples

@@ -66,7 +66,9 @@ TENSORRT = Platform(
 )
 TENSORRT8 = Platform(
     "tensorrt8",
-    FusionRules(matmul_output=4, fuses_attention=False, quantizes_branches=False),
+    FusionRules(
+        matmul_output=4, fuses_attention=False, quantizes_branches=False, norms_in_fp32=False
+    ),
     cost.H100,
     workarounds=(add_after_scaling,),
 )

@@ -32,6 +32,7 @@ class FusionRules:
     quantizes_results: bool = False  # whether a layer is INT8 only with a range for its result
     fuses_attention: bool = True  # into one kernel, also when it is quantized
     quantizes_branches: bool = True  # Q/DQ inside an If
+    norms_in_fp32: bool = True  # whether a normalisation can be FP32 inside an FP16 transformer
 
 
 @dataclass(eq=False)

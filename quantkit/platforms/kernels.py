@@ -115,7 +115,7 @@ class KernelModel:
             yield Kernel(name_of(layer.input), "reformat", read)
         traffic = read + self._padded(result, written == _INT8) * written * (2 if block.skip else 1)
         work = macs(layer.node, self._shapes) * _waste(layer, int8)
-        depth = layer.in_channels * layer.taps / layer.groups
+        depth = max(layer.in_channels / layer.groups, _patch_tile(layer, int8)) * layer.taps
         weights, size = layer.weight.size * (_INT8 if int8 else _FP16), self._shapes.size(result)
         activations = size * (block.activated and not apart)
         yield Kernel(layer.name, family, traffic, work, int8, depth, weights, activations)
@@ -286,12 +286,18 @@ def _is_slow_stem(layer: Layer) -> bool:
     return _family(layer) == "conv" and layer.in_channels <= 4 and not fast
 
 
+def _patch_tile(layer: Layer, int8: bool) -> int:
+    """The channels that each pixel counts as in an FP16 patch embedding; 0 for another layer."""
+    return 64 * (not int8 and layer.in_channels <= 4 and layer.taps > 49)
+
+
 def _waste(layer: Layer, int8: bool) -> float:
     """The multiply-adds that tensor cores do, in whole tiles, over those that are needed."""
     if _family(layer) != "conv":
         return 1
     inputs, outputs = layer.in_channels // layer.groups, layer.out_channels // layer.groups
     tile = 8 if not int8 else 4 if layer.in_channels <= 4 and not _is_slow_stem(layer) else _VECTOR
+    tile = _patch_tile(layer, int8) or tile
     return _round_up(inputs, tile) * _round_up(outputs, _VECTOR) / (inputs * outputs)
 
 

@@ -3,12 +3,15 @@
 import json
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from quantkit.core.plan import FOR_ACCURACY, FOR_SPEED
 from quantkit.core.statistics import Observers
 from quantkit.graph import metadata
 from quantkit.graph.rewrites.base import apply_rewrites
 from quantkit.observe.measure import measure_shapes
 from quantkit.platforms.annotate import nodes_matching
+from quantkit.platforms.workarounds.bounded_norms import scale_norms
 from quantkit.stages.annotate import annotate
 from quantkit.stages.context import Context
 from quantkit.stages.estimate import estimate_speed
@@ -24,12 +27,29 @@ def rewrite(context: Context) -> Context:
     applied = apply_rewrites(model, context.shapes, context.platform.rewrites, kept)
     if not applied:
         return context
-    record = {"applied": applied, "kept": sorted(kept)}
-    model.metadata_props[metadata.EXACT_REWRITES] = json.dumps(record)
+    _record(model, applied, sorted(kept))
     # A pattern whose nodes were all rewritten away, such as Split, is no mistake.
     remaining = [x for x in patterns if nodes_matching(model, x) or not matches[x]]
     shapes = measure_shapes(model, context.samples, str(context.source.path))
     return replace(context, model=model, shapes=shapes, rewrites=applied, keep_float=remaining)
+
+
+def scale_large_norms(context: Context) -> Context:
+    """In the exported model, on a platform where keeping them FP32 would take further kernels."""
+    c, model, unsafe = context, context.quantized, context.scales.fp32_nodes
+    if c.platform.rules.norms_in_fp32 or model is None or not unsafe:
+        return context
+    remaining = scale_norms(model, unsafe, c.statistics.magnitudes)
+    if len(remaining) == len(unsafe):
+        return context
+    record = metadata.read(model.metadata_props, metadata.EXACT_REWRITES) if c.rewrites else {}
+    _record(model, applied := [*c.rewrites, scale_norms.__name__], record.get("kept", []))
+    model.metadata_props[metadata.FP32_NODES] = json.dumps(remaining)
+    return replace(c, rewrites=applied, scales=replace(c.scales, fp32_nodes=remaining))
+
+
+def _record(model: ir.Model, applied: list[str], kept: list[str]) -> None:
+    model.metadata_props[metadata.EXACT_REWRITES] = json.dumps({"applied": applied, "kept": kept})
 
 
 def undo_useless_rewrites(context: Context) -> Context:

@@ -4,16 +4,21 @@ TensorRT 8.5 compiles a whole transformer into one layer, and ignores precision 
 """
 
 import math
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from quantkit.graph.edit import Editor, attribute, constant_of, kind, only_reader, operand
+from quantkit.graph.edit import Editor, attribute, constant_of, kind, name_of, only_reader, operand
+from quantkit.graph.passes.formulas import Deviation, root_mean_square
 from quantkit.graph.passes.opset import axes_input
-from quantkit.platforms.workarounds.spell_out import Form, layer_norm, replace_nodes
+from quantkit.graph.shapes import Shapes
+from quantkit.platforms.workarounds.spell_out import layer_norm, replace_nodes
 
-_SMALLEST_NORMAL = 2.0**-14  # in FP16
+_SMALLEST_NORMAL, _SMALLEST = 2.0**-14, 2.0**-24  # in FP16
+_IN_UNITS = 64  # the largest observed value; up to 255 can be squared
+_LARGEST_UNIT = 32  # beyond this, the squares of ordinary values would lose digits
 
 
 class _RootMeanSquare(NamedTuple):
@@ -24,23 +29,57 @@ class _RootMeanSquare(NamedTuple):
     epsilon: float
     before_root: list[ir.Node]  # the square, the mean and the sum
 
-    def bounded(self, editor: Editor, *_: object) -> ir.Value:
-        return _deviation(editor, self.x, self.axes, self.epsilon)
-
 
 def bound_norms(model: ir.Model, fp32: set[ir.Node]) -> None:
     """Rewrite the normalisations in `fp32`. They leave it, unless their input is in it too."""
-    matches = {node: _match(node) for node in model.graph if kind(node) == "Sqrt"}
-    roots = {node: x for node, x in matches.items() if x and x.before_root[0] in fp32}
-    norms = [node for node in model.graph if node in fp32 and kind(node) == "LayerNormalization"]
-    forms: dict[ir.Node, Form] = dict.fromkeys(norms, partial(layer_norm, deviation=_deviation))
-    forms |= {node: root.bounded for node, root in roots.items()}
-    for node, added in replace_nodes(model, forms).items():
+    _rewrite(model, fp32, {node: _deviation for node, _ in _norms(model, fp32)})
+
+
+def scale_norms(
+    model: ir.Model, unsafe: Collection[str], largest: Mapping[str, float]
+) -> list[str]:
+    """Like `bound_norms`, with the `largest` magnitude of each tensor known. Returns `unsafe` anew.
+
+    A constant unit saves the search for each row's largest value, which is a kernel of its own.
+    """
+    fp32 = {node for node in model.graph if node.name in unsafe}
+    deviations: dict[ir.Node, Deviation] = {}
+    for node, x in _norms(model, fp32):
+        units = largest.get(name_of(x), 0) / _IN_UNITS
+        if 1 < units <= _LARGEST_UNIT and x.producer() not in {None, *fp32}:
+            deviations[node] = partial(_in_units, unit=2.0 ** math.ceil(math.log2(units)))
+    _rewrite(model, fp32, deviations)
+    return [name_of(node) for node in model.graph if node in fp32]
+
+
+def _norms(model: ir.Model, fp32: set[ir.Node]) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """Each normalisation in `fp32` (its Sqrt, if it is spelled out) and the tensor it reads."""
+    for node in model.graph:
+        if kind(node) == "LayerNormalization" and node in fp32:
+            yield node, operand(node, 0)
+        elif (root := _match(node)) and root.before_root[0] in fp32:
+            yield node, root.x
+
+
+def _rewrite(model: ir.Model, fp32: set[ir.Node], deviations: Mapping[ir.Node, Deviation]) -> None:
+    roots = {node: root for node in deviations if (root := _match(node))}
+
+    def form(editor: Editor, node: ir.Node, shapes: Shapes) -> ir.Value | None:
+        if root := roots.get(node):
+            return deviations[node](editor, root.x, root.axes, root.epsilon)
+        return layer_norm(editor, node, shapes, deviations[node])
+
+    for node, added in replace_nodes(model, dict.fromkeys(deviations, form)).items():
         replaced = roots[node].before_root if node in roots else []
         model.graph.remove(replaced, safe=True)
         fp32.difference_update([node, *replaced])
         if (source := operand(added[0], 0).producer()) is None or source in fp32:
             fp32.update(added)
+
+
+def _in_units(b: Editor, x: ir.Value, axes: list[int], epsilon: float, unit: float) -> ir.Value:
+    small = root_mean_square(b, b.op("Mul", x, 1 / unit), axes, max(epsilon / unit**2, _SMALLEST))
+    return b.op("Mul", small, unit)
 
 
 def _deviation(b: Editor, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
@@ -54,7 +93,7 @@ def _deviation(b: Editor, x: ir.Value, axes: list[int], epsilon: float) -> ir.Va
 
 
 def _match(root: ir.Node) -> _RootMeanSquare | None:
-    add = _only_source(root, 0)
+    add = _only_source(root, 0) if kind(root) == "Sqrt" else None
     if add is None or kind(add) != "Add":
         return None
     index = int(_scalar(add.inputs[0]) is not None)
