@@ -23,6 +23,7 @@ from quantkit.core.statistics import Peaks
 # out as rounding does. It counts this many times for each position along a side of the map.
 _CLIP_WEIGHT = 2.5
 _ROUNDING_GAIN = 0.4  # what GPTQ leaves of the error of rounding to nearest
+_FP16_NOISE = 2.0**-23  # relative and squared: a layer's scale, product and bias are each rounded
 EXTRA_OP_GAIN = 1.5  # an added Mul or Add has to cut the error by this much
 SMALLEST_FACTOR = 1 / 512  # keeps rescaled tensors and weights inside FP16
 _RANGES = np.array([1.3, 1.15, 1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])  # of the largest value seen
@@ -74,6 +75,7 @@ def choose_params(tensors: Mapping[str, Evidence]) -> dict[str, QuantParams]:
     error, params = _best(models, constraints.scales)
     adds = any(evidence.constraints.extra_add for evidence in tensors.values())
     if adds or constraints.scales != constraints.scales_for_free:
+        error += sum(x.bias_error(chosen) for x, chosen in zip(models, params, strict=True))
         models = [
             ErrorModel(evidence, evidence.constraints.path is not None)
             for evidence in tensors.values()
@@ -213,6 +215,16 @@ class ErrorModel:
             energy = taps * (self.variance / factors**2).reshape(len(largest), -1).sum(axis=1)
             total += float((steps.astype(float) ** 2).sum(axis=1) @ energy) / 12
         return _ROUNDING_GAIN * total / self.signal
+
+    def bias_error(self, params: QuantParams) -> float:
+        """What FP16 loses where the readers' biases give back the offsets of an added shift."""
+        if params.offsets is None or not self.evidence.constraints.extra_add:
+            return 0.0
+        total = 0.0
+        for matrix in self.evidence.weights:
+            biases = np.einsum("goct,gc->go", matrix, params.offsets.reshape(len(matrix), -1))
+            total += float((biases.astype(float) ** 2).sum())
+        return _FP16_NOISE * total / self.signal
 
     def params(self, factors: np.ndarray | None, top: float) -> QuantParams:
         spec, step, offsets = self.evidence.spec, top / self.levels, None

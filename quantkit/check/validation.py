@@ -172,11 +172,6 @@ class Validator:
             return _NEXT_TOKEN_BUDGET
         return _KL_BUDGET if isinstance(self.evaluator.primary, Classification) else _BUDGET
 
-    @property
-    def harmless_error(self) -> float:
-        """A detector's budget is the looser one: well within it, a search still gains points."""
-        return self.error_budget / (4 if self._dense_head else 2)
-
     def distance(
         self, model: ir.Model, shapes: Shapes
     ) -> OutputError | DetectionError | NextTokenError:

@@ -1,9 +1,12 @@
 """How much a model's outputs depend on a tensor's values, by channel and by their size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+
+from quantkit.core.params import QuantParams
 
 _BINS = 97
 # The middle of each bin, as a share of its channel's largest magnitude. They crowd around zero.
@@ -63,3 +66,10 @@ class Importance:
     def _place(self, values: np.ndarray) -> np.ndarray:
         shares = np.clip(values / self.largest, -1, 1)
         return (np.copysign(np.sqrt(abs(shares)), shares) + 1) * ((_BINS - 1) / 2)
+
+
+def rounding_noise(
+    importance: Mapping[str, Importance], params: Mapping[str, QuantParams]
+) -> dict[str, np.ndarray]:
+    """For each channel of each tensor in both, the error at the outputs from rounding it."""
+    return {t: x.noise(params[t].steps / 12**0.5) for t, x in importance.items() if t in params}

@@ -34,10 +34,6 @@ class Validator(Protocol):
     def error_budget(self) -> float:
         """Without a target, the most error that is allowed, as `distance` measures it."""
 
-    @property
-    def harmless_error(self) -> float:
-        """So little of it that a plan is not worth improving on."""
-
     def distance(self, model: ir.Model, shapes: Shapes) -> Distance:
         """The measure of error in the results of `model`, the float model as it now is."""
 

@@ -11,6 +11,7 @@ from quantkit.algorithms.products import responses
 from quantkit.algorithms.shift import choose_shifts
 from quantkit.algorithms.shrink import choose_shrinking
 from quantkit.core.constraints import Constraints
+from quantkit.core.importance import rounding_noise
 from quantkit.core.params import ModelParams, QuantParams
 from quantkit.graph.edit import Editor, name_of
 from quantkit.graph.equalize.constraints import constraints_of
@@ -61,7 +62,7 @@ def shift_activations(context: Context) -> Context:
     if not (spans := shiftable_spans(c.model, plan, c.shapes)):
         return context
     times = block_times(c.model, c.shapes, plan, c.platform, c.batch)
-    spans = worth_shifting(spans, _rounding_noise(c), times)
+    spans = worth_shifting(spans, rounding_noise(c.importance, c.params.activations), times)
     evidence, constraints = _evidence(c), dict(c.constraints)
     activations: dict[str, QuantParams] = {}
     for group in plan.groups:
@@ -96,11 +97,6 @@ def shrink_channels(context: Context) -> Context:
     shrunk = {tensor: params for tensor, params in results if params}
     constraints = {**c.constraints, **{x: Constraints(1, found[x].group) for x in shrunk}}
     return replace(c, params=c.params | ModelParams(shrunk), constraints=constraints)
-
-
-def _rounding_noise(context: Context) -> dict[str, np.ndarray]:
-    steps = {tensor: x.steps for tensor, x in context.params.activations.items()}
-    return {t: x.noise(steps[t] / 12**0.5) for t, x in context.importance.items() if t in steps}
 
 
 def _is_untouched(context: Context, tensor: str) -> bool:

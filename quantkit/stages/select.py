@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
+from quantkit.core.importance import rounding_noise
 from quantkit.core.plan import FOR_ACCURACY, FOR_SPEED, QuantPlan
 from quantkit.graph.attention import attentions
 from quantkit.platforms.base import Platform
+from quantkit.scratch import release_memory
 from quantkit.search.selection import Group, Timing, fastest, total_ms
 from quantkit.search.sensitivity import JointError, sensitivities
 from quantkit.search.timings import has_large_input, timings
@@ -18,6 +20,7 @@ _SAMPLES = 16  # for each quantizer's sensitivity
 _JOINT_SAMPLES = 32  # for the error of a whole plan; half as many if they are large
 _MANY_TOKENS, _FEWER = 64, 4  # with a result for so many tokens, so many times fewer samples do
 _MOST_ROUNDS = 5
+_HARMLESS = 0.5  # of the budget: a fastest plan with no more error is not searched from
 _TRUSTED = 0.25  # a plan whose summed sensitivities are under this share of the budget is not run
 _CLOSE = 0.85  # a plan that uses this much of the budget is not improved on
 # The cost model cannot tell engines this close apart, and INT8 wins such a tie. In a larger
@@ -34,10 +37,11 @@ def select(context: Context) -> Context:
     assert validator is not None
     times, joint = _times(c), _joint_error(c)
     if not validator.has_target:  # a fastest plan that is well within the budget spares the search
-        chosen = _worthwhile(times, fastest(times, dict.fromkeys(c.plan.groups, 0.0), math.inf))
-        limit, count = validator.harmless_error, _joint_samples(c) // 2
+        chosen = _worthwhile(times, fastest(times, _estimated_errors(c), math.inf))
+        limit, count = _HARMLESS * validator.error_budget, _joint_samples(c) // 2
         if not chosen or joint(_tensors(chosen), count, limit) <= limit:
             return replace(c, plan=c.plan.with_float(_others(c.plan, chosen), FOR_SPEED))
+        release_memory()
     c = measure_sensitivity(c)
     return _searched(c, times, _loss_ratio(c, joint), math.inf)
 
@@ -75,6 +79,13 @@ def _searched(
     chosen = _within_budget(context, times, unlimited, loss_ratio, limit)
     fast = context.plan.with_float(_others(context.plan, unlimited | chosen), FOR_SPEED)
     return replace(context, plan=fast.with_float(_others(fast, chosen), FOR_ACCURACY))
+
+
+def _estimated_errors(context: Context) -> dict[Group, float]:
+    """From the gradients, with no run. They rank the groups, but do not tell their error."""
+    noise = rounding_noise(context.importance, context.params.activations)
+    sums = {tensor: float(channels.sum()) for tensor, channels in noise.items()}
+    return {group: sum(sums.get(tensor, 0.0) for tensor in group) for group in context.plan.groups}
 
 
 def _times(context: Context) -> list[Timing]:
