@@ -58,6 +58,17 @@ def test_the_result_is_that_of_the_same_model_in_memory(large, tmp_path):
     assert error(*(run(x, ids=IDS[0])["y"] for x in (written, small.quantized))) < 0.005
 
 
+def test_samples_beyond_those_that_give_patches_count_once(large):
+    ids = list(np.random.default_rng(1).integers(64, size=(201, 1, 32)))
+    stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.observe) + 1]
+    small, big = (run_stages(stages, x, ids) for x in (network(), onnx.load(large)))
+    assert len(big.observers.patch_samples) < len(big.samples) == big.statistics.samples
+    for name, counted in small.statistics.histograms.items():
+        assert big.statistics.histograms[name].counts.sum() == counted.counts.sum()
+    for patch, (rows,) in small.statistics.patches.items():
+        assert big.statistics.patches[patch][0] == pytest.approx(rows, rel=1e-3, abs=1e-3)
+
+
 def test_a_streamed_file_is_the_models_protobuf(large, tmp_path):
     loaded = load_model(large)
     loaded.metadata_props["key"] = "value"

@@ -12,6 +12,7 @@ from quantkit.graph.edit import name_of
 from quantkit.graph.fp16.convert import simulate_fp16
 from quantkit.graph.fp16.fp32_nodes import recorded_fp32_nodes
 from quantkit.graph.layers import layer_of
+from quantkit.progress import track
 
 _TOLERATED = 1e-3  # of an output's variance. Rounding to FP16 alone stays far below.
 # Where quantizing loses much more, FP16 may lose this share of that, up to a limit.
@@ -67,7 +68,7 @@ def _bisected(
     and tried again otherwise, which finds each culprit in a few trials."""
     kept, waiting = set(names), deque(_halves([name for name in names if name not in unsafe]))
     current = loss(kept)
-    for _ in range(_MOST_TRIALS):
+    for _ in track(range(_MOST_TRIALS), "Finding what must stay FP32", _MOST_TRIALS):
         if not waiting:
             break
         stretch = waiting.popleft()

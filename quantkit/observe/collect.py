@@ -45,13 +45,21 @@ def collect(
     if scheduler is not None:
         parts = map_shards(collector.observe_shard, samples, batch, scheduler, "Observing")
     else:
-        together = 1 if large else min(_CHUNK, math.ceil(len(samples) / batch / cores()))
-        chunks = batches(len(samples), batch * together)
+        # A large model's patches take much memory, so the batches that give them go one at a time.
+        chunks = _chunks(len(samples), batch, len(observers.patch_samples) * large)
         parts = track(
             ordered_map(collector.observe, map(samples.select, chunks)), "Observing", len(chunks)
         )
     statistics = sum((_joined(x, large) for x in parts), Statistics())
     return _joined(statistics, large)
+
+
+def _chunks(count: int, batch: int, alone: int) -> list[range]:
+    """The samples that are counted together. The batches of the first `alone` stay apart."""
+    chunks = batches(count, batch)[: math.ceil(alone / batch)]
+    start = sum(map(len, chunks))
+    size = batch * min(_CHUNK, math.ceil((count - start) / batch / cores()) or 1)
+    return chunks + [range(start + x.start, start + x.stop) for x in batches(count - start, size)]
 
 
 def _joined(statistics: Statistics, large: bool) -> Statistics:

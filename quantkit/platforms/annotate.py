@@ -26,7 +26,7 @@ from quantkit.platforms.base import Platform
 from quantkit.platforms.placement import place, quantize_results, sharing
 
 _WIDE_RESULT = "a last layer with a large result, which is faster in FP16"
-_VOCABULARY = "the layer that scores a vocabulary, whose errors go straight into the answers"
+_VOCABULARY = "a last layer that scores many tokens or classes: its errors change the answers"
 _NARROWEST = 16  # tensor cores work on tiles of this size
 _LARGEST_STEM = 7 * 7  # for a larger kernel, TensorRT first pads an image's channels to 32
 _LARGEST_FP8_KERNEL = 32  # positions

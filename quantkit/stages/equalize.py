@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from quantkit.algorithms.equalization import Evidence, choose_params, choose_shared_range
 from quantkit.algorithms.float_equalization import choose_float_params
 from quantkit.algorithms.products import responses

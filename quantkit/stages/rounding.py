@@ -18,8 +18,9 @@ from quantkit.parallel import map_numeric
 from quantkit.scratch import on_disk
 from quantkit.stages.context import Context
 
-# Weights. Rounding launches thousands of kernels, which a smaller layer would only wait for.
-_WORTH_A_GPU = 1 << 21
+# Weights. Rounding launches ten thousand kernels for a layer of any size, which takes as long as
+# a few cores need for this many.
+_WORTH_A_GPU = 1 << 25
 _NOTABLE = 0.25  # of the multiply-adds
 
 # From a layer, its input's parameters and patches of its input, if there are usable ones.

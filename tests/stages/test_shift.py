@@ -3,6 +3,10 @@ import pytest
 from onnx import numpy_helper, parser
 
 from quantkit import pipeline
+from quantkit.algorithms.equalization import Evidence, choose_params
+from quantkit.core.constraints import Constraints
+from quantkit.core.spec import INT8
+from quantkit.core.statistics import Peaks
 from quantkit.graph.qdq.record import Rewrites
 from tests.engine.tiny import error, model, normal, run
 from tests.quantized import (
@@ -111,3 +115,20 @@ def test_a_shift_cuts_the_error_and_adds_only_scalars():
     stored, nodes = constants(shifted.model), as_proto(shifted.model).graph.node
     added = [stored.get(x.input[1]) for x in nodes if x.op_type in ("Add", "Mul")]
     assert sorted(x.size for x in added if x is not None) == [1, 1, 32]
+
+
+@pytest.mark.parametrize(("common", "shifted"), [(0, True), (3, False)])
+def test_no_add_shifts_a_tensor_where_fp16_could_not_give_the_shift_back(common, shifted):
+    """With weights of one sign, the offsets of all inputs add up to a huge bias."""
+    values = np.maximum(normal(512, 4096), -0.1)
+    evidence = Evidence(
+        spec=INT8,
+        constraints=Constraints(-1, extra_add=True),
+        peaks=Peaks.of(values, values),
+        values=values,
+        samples=len(values),
+        positions=1,
+        weights=[normal(1, 32, 4096, 1, seed=1) + common],
+        amax=None,
+    )
+    assert (choose_params({"x": evidence})["x"].offsets is not None) == shifted

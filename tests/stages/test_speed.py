@@ -7,10 +7,12 @@ import pytest
 
 import quantkit as qk
 from quantkit import pipeline
+from quantkit.core.importance import rounding_noise
 from quantkit.core.plan import FOR_ACCURACY
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
 from tests.engine.tiny import cnn, images, model, normal, saved
 from tests.quantized import (
+    MEASURING,
     SEARCH,
     as_proto,
     assert_quantizes,
@@ -138,6 +140,15 @@ def test_sensitivities_are_measured_only_if_the_fastest_plan_has_much_error(spik
     assert bool(context.sensitivity) == searched
     assert bool(context.plan.quantizers) or searched
     assert context.validation.passed
+
+
+def test_the_gradients_alone_rank_tensors_much_as_their_sensitivities_do():
+    c = run_stages(pipeline.without(MEASURING, pipeline.export), detector(), X, task="tensor")
+    noise = rounding_noise(c.importance, c.params.activations)
+    pairs = [(sum(noise[x].sum() for x in group), y) for group, y in c.sensitivity.items()]
+    ranks = np.array(pairs).argsort(axis=0).argsort(axis=0)
+    assert len(pairs) > 4
+    assert np.corrcoef(ranks.T)[0, 1] > 0.7
 
 
 def test_for_a_dla_every_convolution_has_a_range_at_both_ends():
