@@ -70,17 +70,13 @@ class Evidence:
 
 def choose_params(tensors: Mapping[str, Evidence]) -> dict[str, QuantParams]:
     """Parameters for tensors that share their factors: a scale group's, or a single one."""
-    constraints = next(iter(tensors.values())).constraints
-    models = [ErrorModel(evidence, evidence.constraints.shifts) for evidence in tensors.values()]
-    error, params = _best(models, constraints.scales)
-    adds = any(evidence.constraints.extra_add for evidence in tensors.values())
+    every = list(tensors.values())
+    constraints = every[0].constraints
+    error, params = _best_in_fp16([(x, x.constraints.shifts) for x in every], constraints.scales)
+    adds = any(evidence.constraints.extra_add for evidence in every)
     if adds or constraints.scales != constraints.scales_for_free:
-        error += sum(x.bias_error(chosen) for x, chosen in zip(models, params, strict=True))
-        models = [
-            ErrorModel(evidence, evidence.constraints.path is not None)
-            for evidence in tensors.values()
-        ]
-        plain_error, plain = _best(models, constraints.scales_for_free)
+        free = [(x, x.constraints.path is not None) for x in every]
+        plain_error, plain = _best_in_fp16(free, constraints.scales_for_free)
         if plain_error < error * EXTRA_OP_GAIN:
             params = plain
     return dict(zip(tensors, params, strict=True))
@@ -104,6 +100,19 @@ def _shared_top(models: Sequence["ErrorModel"]) -> float:
     ones = (np.ones(model.reach.shape[1]) for model in models)
     errors = sum(model.errors(tops, x, x) for model, x in zip(models, ones, strict=True))
     return float(tops[np.argmin(errors)])
+
+
+def _best_in_fp16(
+    tensors: Sequence[tuple[Evidence, bool]], migrate: bool
+) -> tuple[float, list[QuantParams]]:
+    """Each tensor comes with whether to shift it. None is, if the biases would lose more by it."""
+    models = [ErrorModel(evidence, shift) for evidence, shift in tensors]
+    error, params = _best(models, migrate)
+    lost = sum(model.bias_error(x) for model, x in zip(models, params, strict=True))
+    options = [(error + lost, params)]
+    if lost > error:
+        options.append(_best([ErrorModel(evidence, False) for evidence, _ in tensors], migrate))
+    return min(options, key=lambda option: option[0])
 
 
 def _best(models: Sequence["ErrorModel"], migrate: bool) -> tuple[float, list[QuantParams]]:
@@ -217,8 +226,8 @@ class ErrorModel:
         return _ROUNDING_GAIN * total / self.signal
 
     def bias_error(self, params: QuantParams) -> float:
-        """What FP16 loses where the readers' biases give back the offsets of an added shift."""
-        if params.offsets is None or not self.evidence.constraints.extra_add:
+        """What FP16 loses where the readers' biases give back the offsets."""
+        if params.offsets is None:
             return 0.0
         total = 0.0
         for matrix in self.evidence.weights:

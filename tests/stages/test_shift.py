@@ -4,7 +4,7 @@ from onnx import numpy_helper, parser
 
 from quantkit import pipeline
 from quantkit.algorithms.equalization import Evidence, choose_params
-from quantkit.core.constraints import Constraints
+from quantkit.core.constraints import Constraints, ShiftPath
 from quantkit.core.spec import INT8
 from quantkit.core.statistics import Peaks
 from quantkit.graph.qdq.record import Rewrites
@@ -118,12 +118,13 @@ def test_a_shift_cuts_the_error_and_adds_only_scalars():
 
 
 @pytest.mark.parametrize(("common", "shifted"), [(0, True), (3, False)])
-def test_no_add_shifts_a_tensor_where_fp16_could_not_give_the_shift_back(common, shifted):
+@pytest.mark.parametrize("way", [{"extra_add": True}, {"path": ShiftPath("bias")}])
+def test_a_tensor_is_not_shifted_where_fp16_could_not_give_the_shift_back(way, common, shifted):
     """With weights of one sign, the offsets of all inputs add up to a huge bias."""
     values = np.maximum(normal(512, 4096), -0.1)
     evidence = Evidence(
         spec=INT8,
-        constraints=Constraints(-1, extra_add=True),
+        constraints=Constraints(-1, **way),
         peaks=Peaks.of(values, values),
         values=values,
         samples=len(values),
@@ -132,3 +133,15 @@ def test_no_add_shifts_a_tensor_where_fp16_could_not_give_the_shift_back(common,
         amax=None,
     )
     assert (choose_params({"x": evidence})["x"].offsets is not None) == shifted
+
+
+def test_a_relu_stays_where_its_shift_is_given_up():
+    layers = model(
+        "(float[N,8,16] x) => (float[N,8,32] y) { h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }",
+        a=weight(16, 8192),
+        b=(normal(8192, 32, seed=1) + 3) / 8192,
+    )
+    x = normal(64, 8, 16)
+    written = as_proto(calibrate(layers, x, without=SEARCH, task="tensor").model)
+    assert "Relu" in {node.op_type for node in written.graph.node}
+    assert error(run(written, x=x)["y"], run(layers, x=x)["y"]) < 0.02
