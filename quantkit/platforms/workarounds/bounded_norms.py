@@ -57,12 +57,12 @@ def _norms(model: ir.Model, fp32: set[ir.Node]) -> Iterator[tuple[ir.Node, ir.Va
     for node in model.graph:
         if kind(node) == "LayerNormalization" and node in fp32:
             yield node, operand(node, 0)
-        elif (root := _match(node)) and root.before_root[0] in fp32:
+        elif kind(node) == "Sqrt" and (root := _match(node)) and root.before_root[0] in fp32:
             yield node, root.x
 
 
 def _rewrite(model: ir.Model, fp32: set[ir.Node], deviations: Mapping[ir.Node, Deviation]) -> None:
-    roots = {node: root for node in deviations if (root := _match(node))}
+    roots = {node: root for node in deviations if kind(node) == "Sqrt" and (root := _match(node))}
 
     def form(editor: Editor, node: ir.Node, shapes: Shapes) -> ir.Value | None:
         if root := roots.get(node):
@@ -93,7 +93,7 @@ def _deviation(b: Editor, x: ir.Value, axes: list[int], epsilon: float) -> ir.Va
 
 
 def _match(root: ir.Node) -> _RootMeanSquare | None:
-    add = _only_source(root, 0) if kind(root) == "Sqrt" else None
+    add = _only_source(root, 0)
     if add is None or kind(add) != "Add":
         return None
     index = int(_scalar(add.inputs[0]) is not None)
