@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from quantkit.algorithms.products import responses
 from quantkit.core.constraints import Constraints
 from quantkit.core.importance import Importance
 from quantkit.core.params import QuantParams
@@ -231,7 +232,7 @@ class ErrorModel:
             return 0.0
         total = 0.0
         for matrix in self.evidence.weights:
-            biases = np.einsum("goct,gc->go", matrix, params.offsets.reshape(len(matrix), -1))
+            biases = responses(matrix, np.tile(params.offsets, (1, matrix.shape[3], 1)))
             total += float((biases.astype(float) ** 2).sum())
         return _FP16_NOISE * total / self.signal
 

@@ -11,8 +11,8 @@ from quantkit.runner import TensorSpec, fixed_batch
 _GPU_BATCH, _GPU_VALUES = 16, 1 << 22
 
 
-def batches(count: int, size: int) -> list[range]:
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+def batches(count: int, size: int, first: int = 0) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(first, count, size)]
 
 
 def gpu_batch(specs: Sequence[TensorSpec], shapes: Shapes, samples: SampleSet) -> int:

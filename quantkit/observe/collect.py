@@ -56,10 +56,9 @@ def collect(
 
 def _chunks(count: int, batch: int, alone: int) -> list[range]:
     """The samples that are counted together. The batches of the first `alone` stay apart."""
-    chunks = batches(count, batch)[: math.ceil(alone / batch)]
-    start = sum(map(len, chunks))
-    size = batch * min(_CHUNK, math.ceil((count - start) / batch / cores()) or 1)
-    return chunks + [range(start + x.start, start + x.stop) for x in batches(count - start, size)]
+    first = min(count, batch * math.ceil(alone / batch))
+    size = batch * min(_CHUNK, math.ceil((count - first) / batch / cores()) or 1)
+    return batches(first, batch) + batches(count, size, first)
 
 
 def _joined(statistics: Statistics, large: bool) -> Statistics:

@@ -23,12 +23,12 @@ from quantkit.graph.walk import all_nodes
 from quantkit.graph.work import is_heavy, macs
 from quantkit.platforms.attention import Stretch, obstacle
 from quantkit.platforms.base import Platform
+from quantkit.platforms.kernels import has_large_kernel
 from quantkit.platforms.placement import place, quantize_results, sharing
 
 _WIDE_RESULT = "a last layer with a large result, which is faster in FP16"
 _VOCABULARY = "a last layer that scores many tokens or classes: its errors change the answers"
 _NARROWEST = 16  # tensor cores work on tiles of this size
-_LARGEST_STEM = 7 * 7  # for a larger kernel, TensorRT first pads an image's channels to 32
 _LARGEST_FP8_KERNEL = 32  # positions
 
 
@@ -212,7 +212,7 @@ def _obstacle(layer: Layer, matrix_vector: bool) -> str:
         return "part of the decoding tail"
     if not layer.is_conv and min(layer.in_channels, layer.out_channels) < _NARROWEST:
         return f"fewer than {_NARROWEST} inputs or outputs, where quantizing does not pay"
-    if layer.groups == 1 and layer.in_channels < _NARROWEST and layer.taps > _LARGEST_STEM:
+    if layer.in_channels < _NARROWEST and has_large_kernel(layer):
         return "a patch embedding, which is slower in INT8"
     if _is_wide_head(layer):
         return _WIDE_RESULT

@@ -20,6 +20,7 @@ _SELECTING = (*_VIEWS, "Transpose", "Split", "Slice", "Gather")
 _STREAMING = ("Resize", "GlobalAveragePool")  # as fast as a pointwise kernel, byte for byte
 _INT8, _FP16, _FP32 = 1, 2, 4  # bytes
 _VECTOR = 32  # channels that INT8 feature maps store together
+_LARGEST_STEM = 7 * 7  # for a larger kernel, TensorRT first pads an image's channels to 32
 
 
 class KernelModel:
@@ -286,9 +287,14 @@ def _is_slow_stem(layer: Layer) -> bool:
     return _family(layer) == "conv" and layer.in_channels <= 4 and not fast
 
 
+def has_large_kernel(layer: Layer) -> bool:
+    """Whether it is ungrouped, with a kernel as large as a patch embedding's."""
+    return layer.groups == 1 and layer.taps > _LARGEST_STEM
+
+
 def _patch_tile(layer: Layer, int8: bool) -> int:
     """The channels that each pixel counts as in an FP16 patch embedding; 0 for another layer."""
-    return 64 * (not int8 and layer.in_channels <= 4 and layer.taps > 49)
+    return 64 * (not int8 and layer.in_channels <= 4 and has_large_kernel(layer))
 
 
 def _waste(layer: Layer, int8: bool) -> float:

@@ -41,6 +41,13 @@ def export(context: Context) -> Context:
     return replace(context, quantized=model, scales=scales)
 
 
+def with_fp32_nodes(context: Context, nodes: list[str]) -> Context:
+    """Change what stays FP32, in the exported model's metadata and in its scales alike."""
+    assert context.quantized is not None
+    context.quantized.metadata_props[metadata.FP32_NODES] = json.dumps(nodes)
+    return replace(context, scales=replace(context.scales, fp32_nodes=nodes))
+
+
 def quantized_model(context: Context) -> tuple[ir.Model, QuantPlan, dict[str, float]]:
     """The Q/DQ model, with its plan and the range of each quantized tensor in its own names."""
     model, plan = context.model.clone(), context.plan

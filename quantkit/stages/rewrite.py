@@ -15,6 +15,7 @@ from quantkit.platforms.workarounds.bounded_norms import scale_norms
 from quantkit.stages.annotate import annotate
 from quantkit.stages.context import Context
 from quantkit.stages.estimate import estimate_speed
+from quantkit.stages.export import with_fp32_nodes
 from quantkit.stages.observe import observe
 
 
@@ -44,8 +45,7 @@ def scale_large_norms(context: Context) -> Context:
         return context
     record = metadata.read(model.metadata_props, metadata.EXACT_REWRITES) if c.rewrites else {}
     _record(model, applied := [*c.rewrites, scale_norms.__name__], record.get("kept", []))
-    model.metadata_props[metadata.FP32_NODES] = json.dumps(remaining)
-    return replace(c, rewrites=applied, scales=replace(c.scales, fp32_nodes=remaining))
+    return with_fp32_nodes(replace(c, rewrites=applied), remaining)
 
 
 def _record(model: ir.Model, applied: list[str], kept: list[str]) -> None:

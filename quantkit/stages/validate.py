@@ -9,6 +9,7 @@ from quantkit.graph.fp16.safety import unsafe_nodes, with_added_nodes
 from quantkit.graph.qdq.strip import dequantized
 from quantkit.parallel import ordered_map
 from quantkit.stages.context import Context
+from quantkit.stages.export import with_fp32_nodes
 
 _MOST_RECORDED = 4096  # samples
 
@@ -21,8 +22,7 @@ def keep_precision(context: Context) -> Context:
     large = unsafe_nodes(context.model, context.statistics.magnitudes, smallest=0)
     large = with_added_nodes(large, context.model, model)
     nodes = context.validator.fp32_nodes(dequantized(model), unsafe, large, model)
-    model.metadata_props[metadata.FP32_NODES] = json.dumps(nodes)
-    return replace(context, scales=replace(context.scales, fp32_nodes=nodes))
+    return with_fp32_nodes(context, nodes)
 
 
 def record_samples(context: Context) -> Context:

@@ -9,6 +9,7 @@ import quantkit as qk
 from quantkit import pipeline
 from quantkit.core.importance import rounding_noise
 from quantkit.core.plan import FOR_ACCURACY
+from quantkit.search.timings import predicted_kernels
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
 from tests.engine.tiny import cnn, images, model, normal, saved
 from tests.quantized import (
@@ -82,6 +83,17 @@ def test_arithmetic_on_shapes_takes_no_time_even_in_floats():
         )
         speeds.append(calibrate(proto, normal(4, 32, 16, 16), fast=True).expected_speedup)
     assert speeds[0] == speeds[1] != 1
+
+
+@pytest.mark.parametrize(("groups", "depth"), [(1, 64 * 81), (3, 81)])
+def test_a_patch_embedding_is_costed_as_padded_and_a_depthwise_blur_is_not(groups, depth):
+    proto = model(
+        f"(float[N,3,16,16] x) => (float[N,3,8,8] y) {{ y = Conv<group={groups}>(x, w) }}",
+        w=weight(3, 3 // groups, 9, 9),
+    )
+    c = run_stages([], proto, X)
+    (kernels,) = predicted_kernels(c.model, c.shapes, c.plan, c.platform).values()
+    assert max(kernel.depth for kernel in kernels) == depth
 
 
 def test_a_channel_shuffle_has_one_scale_on_both_sides():

@@ -4,7 +4,7 @@ TensorRT 8.5 compiles a whole transformer into one layer, and ignores precision 
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -13,8 +13,7 @@ import onnx_ir as ir
 from quantkit.graph.edit import Editor, attribute, constant_of, kind, name_of, only_reader, operand
 from quantkit.graph.passes.formulas import Deviation, root_mean_square
 from quantkit.graph.passes.opset import axes_input
-from quantkit.graph.shapes import Shapes
-from quantkit.platforms.workarounds.spell_out import layer_norm, replace_nodes
+from quantkit.platforms.workarounds.spell_out import Form, layer_norm, replace_nodes
 
 _SMALLEST_NORMAL, _SMALLEST = 2.0**-14, 2.0**-24  # in FP16
 _IN_UNITS = 64  # the largest observed value; up to 255 can be squared
@@ -29,10 +28,13 @@ class _RootMeanSquare(NamedTuple):
     epsilon: float
     before_root: list[ir.Node]  # the square, the mean and the sum
 
+    def form(self, deviation: Deviation) -> Form:
+        return lambda editor, *_: deviation(editor, self.x, self.axes, self.epsilon)
+
 
 def bound_norms(model: ir.Model, fp32: set[ir.Node]) -> None:
     """Rewrite the normalisations in `fp32`. They leave it, unless their input is in it too."""
-    _rewrite(model, fp32, {node: _deviation for node, _ in _norms(model, fp32)})
+    _rewrite(model, fp32, lambda _: _deviation)
 
 
 def scale_norms(
@@ -42,39 +44,43 @@ def scale_norms(
 
     A constant unit saves the search for each row's largest value, which is a kernel of its own.
     """
-    fp32 = {node for node in model.graph if node.name in unsafe}
-    deviations: dict[ir.Node, Deviation] = {}
-    for node, x in _norms(model, fp32):
+    names = set(unsafe)
+    fp32 = {node for node in model.graph if node.name in names}
+    fp32_sources = {None, *fp32}  # None stands for the model's inputs
+
+    def deviation_of(x: ir.Value) -> Deviation | None:
         units = largest.get(name_of(x), 0) / _IN_UNITS
-        if 1 < units <= _LARGEST_UNIT and x.producer() not in {None, *fp32}:
-            deviations[node] = partial(_in_units, unit=2.0 ** math.ceil(math.log2(units)))
-    _rewrite(model, fp32, deviations)
+        if not 1 < units <= _LARGEST_UNIT or x.producer() in fp32_sources:
+            return None
+        return partial(_in_units, unit=2.0 ** math.ceil(math.log2(units)))
+
+    _rewrite(model, fp32, deviation_of)
     return [name_of(node) for node in model.graph if node in fp32]
 
 
-def _norms(model: ir.Model, fp32: set[ir.Node]) -> Iterator[tuple[ir.Node, ir.Value]]:
-    """Each normalisation in `fp32` (its Sqrt, if it is spelled out) and the tensor it reads."""
+def _rewrite(
+    model: ir.Model, fp32: set[ir.Node], deviation_of: Callable[[ir.Value], Deviation | None]
+) -> None:
+    """Give each normalisation in `fp32` the deviation for the tensor that it reads, if any."""
+    roots = _unsafe_roots(model, fp32)
+    forms: dict[ir.Node, Form] = {}
     for node in model.graph:
-        if kind(node) == "LayerNormalization" and node in fp32:
-            yield node, operand(node, 0)
-        elif kind(node) == "Sqrt" and (root := _match(node)) and root.before_root[0] in fp32:
-            yield node, root.x
-
-
-def _rewrite(model: ir.Model, fp32: set[ir.Node], deviations: Mapping[ir.Node, Deviation]) -> None:
-    roots = {node: root for node in deviations if kind(node) == "Sqrt" and (root := _match(node))}
-
-    def form(editor: Editor, node: ir.Node, shapes: Shapes) -> ir.Value | None:
-        if root := roots.get(node):
-            return deviations[node](editor, root.x, root.axes, root.epsilon)
-        return layer_norm(editor, node, shapes, deviations[node])
-
-    for node, added in replace_nodes(model, dict.fromkeys(deviations, form)).items():
+        root = roots.get(node)
+        is_norm = root or (node in fp32 and kind(node) == "LayerNormalization")
+        if is_norm and (deviation := deviation_of(root.x if root else operand(node, 0))):
+            forms[node] = root.form(deviation) if root else partial(layer_norm, deviation=deviation)
+    for node, added in replace_nodes(model, forms).items():
         replaced = roots[node].before_root if node in roots else []
         model.graph.remove(replaced, safe=True)
         fp32.difference_update([node, *replaced])
         if (source := operand(added[0], 0).producer()) is None or source in fp32:
             fp32.update(added)
+
+
+def _unsafe_roots(model: ir.Model, fp32: set[ir.Node]) -> dict[ir.Node, _RootMeanSquare]:
+    """The spelled-out normalisations whose square is in `fp32`, by their Sqrt."""
+    matches = {node: _match(node) for node in model.graph if kind(node) == "Sqrt"}
+    return {node: x for node, x in matches.items() if x and x.before_root[0] in fp32}
 
 
 def _in_units(b: Editor, x: ir.Value, axes: list[int], epsilon: float, unit: float) -> ir.Value:
