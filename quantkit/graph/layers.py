@@ -18,6 +18,8 @@ from quantkit.graph.edit import (
 )
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+IMAGE_CHANNELS = 4  # at most
+_LARGEST_STEM = 7 * 7
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ class Layer:
     def taps(self) -> int:
         """The number of positions in the kernel."""
         return math.prod(self.weight.shape[2:])
+
+    @property
+    def reads_image(self) -> bool:
+        return self.is_conv and self.in_channels <= IMAGE_CHANNELS
+
+    @property
+    def has_large_kernel(self) -> bool:
+        """Whether it is ungrouped, with a kernel as large as a patch embedding's."""
+        return self.groups == 1 and self.taps > _LARGEST_STEM
 
     @property
     def is_regular(self) -> bool:

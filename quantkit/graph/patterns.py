@@ -1,6 +1,6 @@
 """Recognising a network's building blocks, as one op or spelled out in any way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -89,6 +89,15 @@ def activation_after(value: ir.Value) -> tuple[list[ir.Node], ir.Value]:
         if set(waiting) == {ready[0]}:
             found = list(nodes), inside[-1]
     return found
+
+
+def is_silu(activation: Sequence[ir.Node]) -> bool:
+    """Whether the nodes that `activation_after` found are `x * Sigmoid(x)` and no more."""
+    kinds = list(map(kind, activation))
+    if kinds != ["Sigmoid", "Mul"]:
+        return kinds == ["Swish"]
+    sigmoid, product = activation
+    return set(product.inputs) == {*sigmoid.inputs, *sigmoid.outputs}
 
 
 def _is_pointwise_on(node: ir.Node, values: list[ir.Value]) -> bool:

@@ -23,8 +23,12 @@ from quantkit.graph.walk import all_nodes
 from quantkit.graph.work import is_heavy, macs
 from quantkit.platforms.attention import Stretch, obstacle
 from quantkit.platforms.base import Platform
-from quantkit.platforms.kernels import has_large_kernel
-from quantkit.platforms.placement import place, quantize_results, sharing
+from quantkit.platforms.placement import (
+    place,
+    quantize_before_activations,
+    quantize_results,
+    sharing,
+)
 
 _WIDE_RESULT = "a last layer with a large result, which is faster in FP16"
 _VOCABULARY = "a last layer that scores many tokens or classes: its errors change the answers"
@@ -122,6 +126,8 @@ def _sites(
     sites = place(model, shapes, int8)
     if platform.rules.quantizes_results:
         quantize_results(model, int8, sites)
+    elif platform.rules.conv_writes_int8:
+        quantize_before_activations(model, int8, sites)
     for layer in layers:
         # It reads the dequantized tensor, so that the layer before it can still write INT8.
         if layer.reason == _WIDE_RESULT:
@@ -212,7 +218,7 @@ def _obstacle(layer: Layer, matrix_vector: bool) -> str:
         return "part of the decoding tail"
     if not layer.is_conv and min(layer.in_channels, layer.out_channels) < _NARROWEST:
         return f"fewer than {_NARROWEST} inputs or outputs, where quantizing does not pay"
-    if layer.in_channels < _NARROWEST and has_large_kernel(layer):
+    if layer.in_channels < _NARROWEST and layer.has_large_kernel:
         return "a patch embedding, which is slower in INT8"
     if _is_wide_head(layer):
         return _WIDE_RESULT

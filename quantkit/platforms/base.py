@@ -15,6 +15,7 @@ from quantkit.graph.rewrites.catalogue import REWRITES
 from quantkit.platforms import cost
 from quantkit.platforms.fusion import FusionRules
 from quantkit.platforms.measured import CostFile, MeasuredCosts
+from quantkit.platforms.workarounds.float_silu import add_after_float_silu
 from quantkit.platforms.workarounds.nan_guard import bound_scores
 from quantkit.platforms.workarounds.scale_before_q import add_after_scaling
 
@@ -70,7 +71,7 @@ TENSORRT8 = Platform(
         matmul_output=4, fuses_attention=False, quantizes_branches=False, norms_in_fp32=False
     ),
     cost.H100,
-    workarounds=(add_after_scaling,),
+    workarounds=(add_after_scaling, add_after_float_silu),
 )
 # From TensorRT-RTX's layer lists. The rewrites are for kernels that it does not have.
 RTX = replace(TENSORRT, name="rtx", rules=FusionRules(conv_writes_int8=False), rewrites=())

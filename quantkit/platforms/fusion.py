@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from quantkit.graph.attention import Attention
 from quantkit.graph.edit import attribute, constant_input, kind, name_of, only_reader, variables
 from quantkit.graph.layers import Layer, layer_of
-from quantkit.graph.patterns import POINTWISE, activation_after
+from quantkit.graph.patterns import POINTWISE, activation_after, is_silu
 from quantkit.graph.shapes import Shapes
 from quantkit.graph.work import is_heavy
 
@@ -41,8 +41,13 @@ class Block:
 
     nodes: list[ir.Node]
     skip: ir.Value | None = None  # what a layer's residual Add adds
-    activated: bool = False  # whether a layer has an activation that is more than a ReLU
+    activation: list[ir.Node] = field(default_factory=list)  # of a layer
     attention: Attention | None = None
+
+    @property
+    def activated(self) -> bool:
+        """Whether a layer has an activation that is more than a ReLU."""
+        return _is_more_than_relu(self.activation)
 
     @property
     def lead(self) -> ir.Node:
@@ -116,15 +121,19 @@ def _layer_block(
     if add and add not in taken and alike and not (layer.is_conv and joins_activation(add)):
         block.nodes.append(add)
         block.skip, result = others[0], add.outputs[0]
-    activation, _ = activation_after(result)
-    block.nodes += activation
-    block.activated = _is_more_than_relu(activation)
+    block.activation, _ = activation_after(result)
+    block.nodes += block.activation
     return block
 
 
 def joins_activation(add: ir.Node) -> bool:
     """Whether a residual Add runs with the SiLU or the like after it, and not in a convolution."""
     return _is_more_than_relu(activation_after(add.outputs[0])[0])
+
+
+def fits_depthwise(activation: list[ir.Node]) -> bool:
+    """Whether an INT8 depthwise kernel has this activation. It has no HardSwish, for one."""
+    return is_silu(activation) or not _is_more_than_relu(activation)
 
 
 def _is_more_than_relu(activation: list[ir.Node]) -> bool:

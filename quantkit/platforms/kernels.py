@@ -12,15 +12,14 @@ from quantkit.graph.layers import Layer, layer_of
 from quantkit.graph.shapes import Shapes
 from quantkit.graph.work import is_heavy, macs
 from quantkit.platforms.cost import Kernel
-from quantkit.platforms.fusion import Block, FusionRules, blocks, is_pointwise
+from quantkit.platforms.fusion import Block, FusionRules, blocks, fits_depthwise, is_pointwise
 from quantkit.platforms.regions import LIFTING, moves_values
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Expand")
 _SELECTING = (*_VIEWS, "Transpose", "Split", "Slice", "Gather")
-_STREAMING = ("Resize", "GlobalAveragePool")  # as fast as a pointwise kernel, byte for byte
+_STREAMING = ("Resize", "GlobalAveragePool", "ReduceMean")  # as fast as a pointwise kernel
 _INT8, _FP16, _FP32 = 1, 2, 4  # bytes
 _VECTOR = 32  # channels that INT8 feature maps store together
-_LARGEST_STEM = 7 * 7  # for a larger kernel, TensorRT first pads an image's channels to 32
 
 
 class KernelModel:
@@ -68,15 +67,18 @@ class KernelModel:
         if layer := layer_of(block.lead):
             int8 = layer.name in self._int8 and read.get(layer.input, False)
             int8 = int8 and (all(stored) or not self._rules.quantizes_results)
-            direct = int8 and all(stored) and self._may_store(layer, read)
+            direct = int8 and all(stored) and self._may_store(block, layer, read)
+            int8 = direct if layer.is_depthwise and self._writes_int8(layer) else int8
             own = [*self._layer(block, layer, int8, direct), *self._bias(block, int8, any(stored))]
         else:
             direct = int8 = all(stored) and all(read.values()) and bool(read)
             own = list(self._plain(block, values, int8))
-        return [*self._before(read, int8), *own, *self._after(block, active, direct)]
+        return [*self._before(block, read, int8, direct), *own, *self._after(block, active, direct)]
 
-    def _may_store(self, layer: Layer, read: dict[ir.Value, bool]) -> bool:
+    def _may_store(self, block: Block, layer: Layer, read: dict[ir.Value, bool]) -> bool:
         """Whether a quantized layer can do the Q after it, given which inputs are quantized."""
+        if layer.is_depthwise and not self._rules.quantizes_results:
+            return self._writes_int8(layer) and not block.skip and fits_depthwise(block.activation)
         return self._is_wide(layer) or (all(read.values()) and self._writes_int8(layer))
 
     def _is_wide(self, layer: Layer) -> bool:
@@ -175,13 +177,19 @@ class KernelModel:
                 streams = is_pointwise(node) or kind(node) in _STREAMING
                 yield Kernel(name, "pointwise" if streams else family, traffic)
 
-    def _before(self, read: dict[ir.Value, bool], int8: bool) -> Iterator[Kernel]:
-        """Conversions of the model's inputs, and of INT8 tensors that a float block reads."""
+    def _before(
+        self, block: Block, read: dict[ir.Value, bool], int8: bool, direct: bool
+    ) -> Iterator[Kernel]:
+        """Conversions of the model's inputs, and of INT8 tensors that are read as floats.
+
+        A convolution reads its skip input in the type that it writes.
+        """
+        float_skip = block.skip if self._rules.conv_writes_int8 and not direct else None
         for value, quantized in read.items():
             size = self._shapes.size(value)
             if value.producer() is None:
                 yield Kernel(name_of(value), "reformat", size * (_FP32 + (1 if int8 else _FP16)))
-            elif quantized and not int8:
+            elif quantized and (not int8 or value is float_skip):
                 yield Kernel(name_of(value), "reformat", size * (_INT8 + _FP16))
 
     def _after(self, block: Block, active: Container[str], direct: bool) -> Iterator[Kernel]:
@@ -284,25 +292,22 @@ def _family(layer: Layer) -> str:
 def _is_slow_stem(layer: Layer) -> bool:
     """Whether an image is padded to 32 channels for it. Two kernel sizes have a shortcut."""
     fast = layer.taps == 9 or (layer.taps == 49 and layer.out_channels % 64 == 0)
-    return _family(layer) == "conv" and layer.in_channels <= 4 and not fast
-
-
-def has_large_kernel(layer: Layer) -> bool:
-    """Whether it is ungrouped, with a kernel as large as a patch embedding's."""
-    return layer.groups == 1 and layer.taps > _LARGEST_STEM
+    return _family(layer) == "conv" and layer.reads_image and not fast
 
 
 def _patch_tile(layer: Layer, int8: bool) -> int:
     """The channels that each pixel counts as in an FP16 patch embedding; 0 for another layer."""
-    return 64 * (not int8 and layer.in_channels <= 4 and has_large_kernel(layer))
+    return 64 * (not int8 and layer.reads_image and layer.has_large_kernel)
 
 
 def _waste(layer: Layer, int8: bool) -> float:
-    """The multiply-adds that tensor cores do, in whole tiles, over those that are needed."""
+    """The multiply-adds that a kernel does, in whole tiles, over those that are needed."""
+    if layer.is_depthwise and not int8:  # that kernel is slower by its stride
+        return int(max(attribute(layer.node, "strides", [1])))
     if _family(layer) != "conv":
         return 1
     inputs, outputs = layer.in_channels // layer.groups, layer.out_channels // layer.groups
-    tile = 8 if not int8 else 4 if layer.in_channels <= 4 and not _is_slow_stem(layer) else _VECTOR
+    tile = 8 if not int8 else 4 if layer.reads_image and not _is_slow_stem(layer) else _VECTOR
     tile = _patch_tile(layer, int8) or tile
     return _round_up(inputs, tile) * _round_up(outputs, _VECTOR) / (inputs * outputs)
 

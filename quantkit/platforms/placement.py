@@ -8,10 +8,10 @@ import onnx_ir as ir
 from quantkit.core.plan import Site
 from quantkit.graph.edit import data_uses, kind, name_of, only_reader, operand, variables
 from quantkit.graph.layers import layer_of
-from quantkit.graph.patterns import ACTIVATIONS, POOLS, gate_of
+from quantkit.graph.patterns import ACTIVATIONS, POOLS, activation_after, gate_of
 from quantkit.graph.propagate import REARRANGING
 from quantkit.graph.shapes import Shapes
-from quantkit.platforms.fusion import joins_activation
+from quantkit.platforms.fusion import fits_depthwise, joins_activation
 from quantkit.platforms.regions import LIFTING, data_inputs, extend_regions, moves_values
 
 
@@ -47,6 +47,21 @@ def quantize_results(model: ir.Model, int8: Collection[str], sites: dict[str, li
         uses = [(x, i) for x, i in data_uses(result) if x.graph is model.graph]
         reads = [*sites.get(name_of(result), ()), *(Site(name_of(x), i) for x, i in uses)]
         sites[name_of(result)] = list(dict.fromkeys(reads))
+
+
+def quantize_before_activations(
+    model: ir.Model, int8: Collection[str], sites: dict[str, list[Site]]
+) -> None:
+    """Add to `sites` the result of each INT8 depthwise layer that cannot do its activation.
+
+    Such a layer is INT8 only if it writes INT8. The activation then is an INT8 kernel of its own.
+    """
+    for layer in filter(None, map(layer_of, model.graph)):
+        if layer.name in int8 and layer.is_depthwise:
+            result = layer.node.outputs[0]
+            activation, activated = activation_after(result)
+            if name_of(activated) in sites and not fits_depthwise(activation):
+                sites[name_of(result)] = [Site(name_of(x), i) for x, i in data_uses(result)]
 
 
 def sharing(model: ir.Model, sites: Mapping[str, Sequence[Site]]) -> list[list[str]]:
@@ -100,7 +115,7 @@ def _summands(
     # A stream that only normalisations read is a transformer's: it stays float.
     value = operand(add, skip)
     source = value.producer()
-    if source and kind(source) == "Resize" and moves_values(source):
+    while source and kind(source) in ("Resize", "Split") and moves_values(source):
         source = operand(source, 0).producer()
     if name_of(source) not in int8 and not _reaches_int8(value, int8):
         return []

@@ -18,6 +18,8 @@ from quantkit.stages.estimate import estimate_speed
 from quantkit.stages.export import with_fp32_nodes
 from quantkit.stages.observe import observe
 
+_LEAST_GAIN = 1.02  # for which a model without Q/DQ is rewritten
+
 
 def rewrite(context: Context) -> Context:
     """Layers that the user keeps float stay as they are."""
@@ -59,7 +61,7 @@ def undo_useless_rewrites(context: Context) -> Context:
 
 def gains_nothing(context: Context) -> bool:
     """Whether the plan is no better than the user's own graph in FP16."""
-    return not context.plan.quantizers and estimate_speed(context).expected_speedup <= 1.05
+    return not context.plan.quantizers and estimate_speed(context).expected_speedup <= _LEAST_GAIN
 
 
 def all_fp16(context: Context) -> Context:

@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from quantkit import pipeline
 from quantkit.graph.passes.canonicalize import canonicalize
 from quantkit.graph.rewrites.base import apply_rewrites
 from quantkit.graph.rewrites.catalogue import REWRITES
 from quantkit.graph.shapes import infer_shapes
 from tests.engine.tiny import model, normal, run
-from tests.quantized import assert_close, weight
+from tests.quantized import assert_close, run_stages, weight
 from tests.yolo import (
     anchor_head,
     box_head,
@@ -147,7 +148,7 @@ def test_anchors_that_are_laid_out_otherwise_stay_together(change):
 def test_convolutions_do_an_enlarged_input_s_share_before_it_is_enlarged(change):
     applied, ops = rewritten(neck(**change), normal(2, 32, 6, 8))
     assert applied == ["convolve_before_resize"]
-    assert (ops["Resize"], ops["Conv"]) == (2, 7)
+    assert (ops["Resize"], ops["Split"], ops["Conv"]) == (1, 1, 6)
 
 
 @pytest.mark.parametrize(
@@ -172,3 +173,43 @@ def test_pieces_of_a_long_list_are_not_traced_as_boxes():
         halves=np.array([500_000] * 2),
     )
     assert rewritten(proto, normal(1, 1_000_000, 1))[0] == []
+
+
+def patch_embedding(side="32", stride=8, more="y = Relu(tokens)"):
+    """As timm exports it."""
+    return model(
+        f"""(float[N,3,{side},24] x) => (float[N,T,16] y) {{
+            map = Conv<strides=[{stride},{stride}]>(x, w, b)  shape = Shape(map)
+            front = Slice(shape, zero, two)  wanted = Concat<axis=0>(front, rest)
+            flat = Reshape(map, wanted)  tokens = Transpose<perm=[0,2,1]>(flat)  {more}
+        }}""",
+        w=weight(16, 3, 8, 8),
+        b=normal(16),
+        zero=np.array([0]),
+        two=np.array([2]),
+        rest=np.array([-1]),
+    )
+
+
+def test_a_patch_embedding_becomes_a_matrix_product():
+    x = normal(4, 3, 32, 24)
+    context = run_stages([pipeline.rewrite], patch_embedding(), x)
+    assert context.rewrites == ["multiply_patches"]
+    assert not {"Conv", "Shape"} & {node.op_type for node in context.model.graph}
+    assert_close(context.model, patch_embedding(), 1e-5, x=x)
+
+
+@pytest.mark.parametrize(
+    ("change", "height"),
+    [
+        ({"stride": 4}, 32),
+        ({"side": "35"}, 35),
+        ({"side": "H"}, 32),
+        ({"more": "n = ReduceSum(shape)  real = Cast<to=1>(n)  y = Div(tokens, real)"}, 32),
+    ],
+)
+def test_a_patch_embedding_stays_unless_it_tiles_a_fixed_image_and_only_gives_tokens(
+    change, height
+):
+    x = normal(4, 3, height, 24)
+    assert not run_stages([pipeline.rewrite], patch_embedding(**change), x).rewrites

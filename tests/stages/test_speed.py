@@ -60,10 +60,42 @@ def test_a_residual_add_before_silu_has_both_inputs_quantized(activation, both):
     assert quantized_inputs(result.model, "Add") == [[True, both]]
 
 
+def depthwise(activation):
+    return model(
+        f"""(float[N,32,8,8] x) => (float[N,32,6,6] y) {{
+            raw = Conv<group=32>(x, each)  {activation}  y = Conv(a, w)
+        }}""",
+        each=weight(32, 1, 3, 3),
+        w=weight(32, 32, 1, 1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("activation", "apart"),
+    [
+        ("a = Relu(raw)", False),
+        ("g = Sigmoid(raw)  a = Mul(g, raw)", False),
+        ("g = HardSigmoid(raw)  a = Mul(raw, g)", True),
+        ("a = LeakyRelu(raw)", True),
+    ],
+)
+def test_a_depthwise_layer_writes_int8_before_an_activation_that_it_lacks(activation, apart):
+    result = assert_quantizes(depthwise(activation), {"x": normal(24, 32, 8, 8)}, without=SEARCH)
+    assert ("raw" in ranges(result.model)) == apart
+
+
+@pytest.mark.parametrize(("floats", "int8"), [((), True), (("raw",), False)])
+def test_a_depthwise_layer_that_would_write_floats_is_costed_in_fp16(floats, int8):
+    c = run_stages([pipeline.annotate], depthwise("a = LeakyRelu(raw)"), normal(4, 32, 8, 8))
+    predicted = predicted_kernels(c.model, c.shapes, c.plan.with_float(floats), c.platform)
+    assert [x.int8 for own in predicted.values() for x in own if x.kind == "depthwise"] == [int8]
+
+
 def test_a_neck_stays_int8_when_its_convolutions_move_before_the_resize(build):  # noqa: F811
     result = assert_quantizes(neck(), {"x": normal(24, 32, 6, 8)}, without=SEARCH)
     assert result.rewrites == ["convolve_before_resize"]
-    assert [x[0] for x in quantized_inputs(result.model, "Resize")] == [True, True]
+    for op in ("Resize", "Split"):
+        assert [x[0] for x in quantized_inputs(result.model, op)] == [True]
     assert quantized_inputs(result.model, "Add").count([True, True]) == 2
     build(as_proto(result.model), height=6, width=8)
 

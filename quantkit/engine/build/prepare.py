@@ -16,6 +16,7 @@ from quantkit.graph.passes.canonicalize import standardize
 from quantkit.graph.qdq.writer import state_kernel_shapes
 from quantkit.graph.walk import all_nodes
 from quantkit.platforms.base import TENSORRT8
+from quantkit.platforms.workarounds.bounded_masks import bound_masks
 from quantkit.platforms.workarounds.bounded_norms import bound_norms
 from quantkit.platforms.workarounds.spell_out import axes_as_attributes, spell_out
 
@@ -47,7 +48,8 @@ def readable_model(
     if not dialect.reads_fp16_scales and _has_fp16_scales(model):
         to_fp32(model)  # the builder's FP16 flag brings the speed back
     mixed = request.precision != "fp32"
-    fp32 = staying_fp32(model, request.fp32_nodes) if mixed else set()
+    masking = bound_masks(model) if mixed and not dialect.obeys_all_constraints else set()
+    fp32 = staying_fp32(model, request.fp32_nodes) - masking if mixed else set()
     if mixed and not dialect.weakly_typed and not is_fp16(model):
         model = to_fp16(model, request.fp32_nodes)
     state_kernel_shapes(model)

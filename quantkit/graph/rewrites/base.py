@@ -19,6 +19,12 @@ class Rewriter(Editor):
         super().__init__(model)
         self.shapes, self._kept = replace(shapes, dims=dict(shapes.dims)), kept
 
+    @property
+    def has_fixed_sizes(self) -> bool:
+        """Whether the model's inputs leave only the batch free."""
+        sides = (side for x in self.graph.inputs for side in (x.shape or [0, None])[1:])
+        return all(isinstance(side, int) for side in sides)
+
     def conv(self, node: ir.Node | None) -> Layer | None:
         """`node` as a layer, if it is an ungrouped convolution that may be changed."""
         layer = layer_of(node) if kind(node) == "Conv" else None
@@ -43,9 +49,22 @@ class Rewriter(Editor):
         attributes = {**layer.node.attributes, "kernel_shape": weight.shape[2:], **changes}
         arrays = (np.ascontiguousarray(x, np.float32) for x in (weight, bias))
         result = self.op("Conv", source, *arrays, **attributes)
-        node = self.added[-1]
-        node.name = self.fresh(f"{original_name(layer.name)}/part")
+        self.name_as_part(layer)
         return result
+
+    def name_as_part(self, layer: Layer) -> None:
+        """Name the last new node after the layer whose work it does."""
+        self.added[-1].name = self.fresh(f"{original_name(layer.name)}/part")
+
+    def split(self, value: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
+        """A feature map in parts, with these numbers of channels."""
+        self.op("Split", value, counts, axis=1)
+        node = self.added[-1]
+        node.resize_outputs(len(counts))
+        for part in node.outputs[1:]:
+            part.name = self.fresh(f"{node.name}_output")
+            self.values[part.name] = part
+        return node.outputs
 
 
 Rewrite = Callable[[Rewriter, ir.Node], bool]  # returns whether it changed the graph

@@ -4,6 +4,7 @@ There it is a quarter of the work, and fewer channels are enlarged. An Add also 
 where it is, whereas TensorRT has to copy a Resize's result into a Concat.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,44 +18,59 @@ from quantkit.graph.shapes import Shapes
 
 def convolve_before_resize(editor: Rewriter, node: ir.Node) -> bool:
     shapes, joined, parts = editor.shapes, node.outputs[0], variables(node)
-    if not is_channel_concat(node, shapes) or joined.is_graph_output():
+    enlarged, layers = _enlarged_part(node, shapes), _per_pixel_readers(editor, joined)
+    if enlarged is None or not layers:
         return False
-    enlarged = [x for x in parts if _only_enlarges(x, shapes) and only_reader(x)]
-    if len(enlarged) != 1 or not 1 < len(parts) == len(node.inputs):
-        return False
-    layers = [x for x in map(editor.conv, joined.consumers()) if x and _is_per_pixel(x)]
-    if len(layers) < len(joined.consumers()) or not all(map(shapes.of, parts)):
-        return False
-    moved = np.concatenate([np.full(shapes.of(x)[1], x in enlarged) for x in parts])
+    moved = np.concatenate([np.full(shapes.of(x)[1], x is enlarged) for x in parts])
     if sum(layer.out_channels for layer in layers) > moved.sum():
         return False
-    rest = [x for x in parts if x not in enlarged]
+    rest = [x for x in parts if x is not enlarged]
     set_inputs(node, rest)
     editor.set_channels(joined, (~moved).sum())
-    for layer in layers:
-        _as_sum(editor, layer, enlarged[0], joined if len(rest) > 1 else rest[0], moved)
+    shares = _shares(editor.before(node), layers, enlarged, moved)
+    for layer, share in zip(layers, shares, strict=True):
+        result, source = layer.node.outputs[0], joined if len(rest) > 1 else rest[0]
+        other = editor.before(layer.node).derive(layer, source, layer.weight[:, ~moved], layer.bias)
+        for term in (share, other):
+            editor.set_channels(term, layer.out_channels, result)
+        editor.replace(result, editor.op("Add", share, other))
     return True
 
 
-def _as_sum(
-    editor: Rewriter, layer: Layer, enlarged: ir.Value, rest: ir.Value, moved: np.ndarray
-) -> None:
-    """`moved` marks the input channels that came from `enlarged`."""
-    resize, result = enlarged.producer(), layer.node.outputs[0]
+def _enlarged_part(concat: ir.Node, shapes: Shapes) -> ir.Value | None:
+    """The one input that a Resize makes for this Concat alone."""
+    parts = variables(concat)
+    if not is_channel_concat(concat, shapes) or not 1 < len(parts) == len(concat.inputs):
+        return None
+    found = [x for x in parts if _only_enlarges(x, shapes) and only_reader(x)]
+    return found[0] if len(found) == 1 and all(map(shapes.of, parts)) else None
+
+
+def _per_pixel_readers(editor: Rewriter, value: ir.Value) -> list[Layer]:
+    """None, unless all that read `value` are such convolutions."""
+    layers = [x for x in map(editor.conv, value.consumers()) if x and _is_per_pixel(x)]
+    return [] if value.is_graph_output() or len(layers) < len(value.consumers()) else layers
+
+
+def _shares(
+    editor: Rewriter, layers: Sequence[Layer], enlarged: ir.Value, moved: np.ndarray
+) -> Sequence[ir.Value]:
+    """What each layer makes of `enlarged`, the input channels that `moved` marks.
+
+    One convolution and one Resize serve all layers, since a Split of their result is no kernel.
+    """
+    resize, op = enlarged.producer(), editor.op
     assert resize is not None
-    small, op = operand(resize, 0), editor.before(layer.node).op
-    share = editor.derive(layer, small, layer.weight[:, moved], np.zeros_like(layer.bias))
+    small, weight = operand(resize, 0), np.concatenate([x.weight[:, moved] for x in layers])
+    product = editor.derive(layers[0], small, weight, np.zeros(len(weight)))
     others: list[Any] = list(resize.inputs[1:])
     if len(others) > 2 and (sizes := others[2]) is not None:
-        channels = (np.arange(layer.weight.ndim) == 1).astype(np.int64)
-        others[2] = op("Add", op("Mul", sizes, 1 - channels), channels * layer.out_channels)
-    terms = [
-        op("Resize", share, *others, **resize.attributes),
-        editor.derive(layer, rest, layer.weight[:, ~moved], layer.bias),
-    ]
-    for value, like in ((share, small), *((term, result) for term in terms)):
-        editor.set_channels(value, layer.out_channels, like)
-    editor.replace(result, op("Add", *terms))
+        channels = (np.arange(weight.ndim) == 1).astype(np.int64)
+        others[2] = op("Add", op("Mul", sizes, 1 - channels), channels * len(weight))
+    whole = op("Resize", product, *others, **resize.attributes)
+    editor.set_channels(product, len(weight), small)
+    editor.set_channels(whole, len(weight), enlarged)
+    return editor.split(whole, [x.out_channels for x in layers]) if len(layers) > 1 else [whole]
 
 
 def _only_enlarges(value: ir.Value, shapes: Shapes) -> bool:

@@ -12,12 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.edit import attribute, only_reader, variables
-from quantkit.graph.layers import Layer
+from quantkit.graph.layers import IMAGE_CHANNELS, Layer
 from quantkit.graph.rewrites.base import Rewriter, is_channel_concat
 from quantkit.graph.rewrites.slices import piece_of
 
 _GATHERED = 32  # channels, as the fast kernel writes them; those beyond the squares' are zero
-_MOST_CHANNELS = 4  # of an image
 _SQUARE = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 Offset = tuple[int, int]  # of a pixel in its 2 by 2 square
@@ -26,7 +25,7 @@ Offset = tuple[int, int]  # of a pixel in its 2 by 2 square
 def gather_stem(editor: Rewriter, node: ir.Node) -> bool:
     """A 4 by 4 or 6 by 6 convolution with stride 2, as in YOLOv5."""
     layer = editor.conv(node)
-    if layer is None or layer.in_channels > _MOST_CHANNELS or not _is_plain_stride_2(layer):
+    if layer is None or not layer.reads_image or not _is_plain_stride_2(layer):
         return False
     pads = attribute(node, "pads", (0,) * 4)
     if (
@@ -52,7 +51,7 @@ def gather_focus(editor: Rewriter, node: ir.Node) -> bool:
     found = [_every_other_pixel(editor, value) for value in variables(concat)]
     sources, offsets = {x and x[0] for x in found}, [x[1] for x in found if x]
     image = sources.pop() if len(sources) == 1 and only_reader(layer.input) else None
-    if image is None or sorted(offsets) != _SQUARE or layer.in_channels > 4 * _MOST_CHANNELS:
+    if image is None or sorted(offsets) != _SQUARE or layer.in_channels > 4 * IMAGE_CHANNELS:
         return False
     node.replace_input_with(0, _space_to_depth(editor, layer, image, offsets))
     layer.set_weight(editor, _widened(layer.weight))
@@ -68,9 +67,8 @@ def _is_plain_stride_2(layer: Layer) -> bool:
 
 def _has_even_sides(editor: Rewriter, image: ir.Value) -> bool:
     """With an odd side, or one that may be, the squares would give an output too many."""
-    declared = (side for x in editor.graph.inputs for side in (x.shape or [0, None])[1:])
     sides = editor.shapes.of(image)[2:] or [1]
-    return all(isinstance(side, int) for side in declared) and not any(side % 2 for side in sides)
+    return editor.has_fixed_sizes and not any(side % 2 for side in sides)
 
 
 def _every_other_pixel(editor: Rewriter, value: ir.Value) -> tuple[ir.Value, Offset] | None:

@@ -6,7 +6,7 @@ from quantkit.graph.attention import nan_guard
 from quantkit.graph.edit import Editor, kind, only_reader, operand, redirect
 from quantkit.graph.qdq.reader import QUANTIZE
 
-_LOWEST_SCORE = -30000.0  # it fits in FP16
+LOWEST_SCORE = -30000.0  # it fits in FP16
 
 
 def bound_scores(model: ir.Model) -> None:
@@ -18,7 +18,7 @@ def bound_scores(model: ir.Model) -> None:
     for softmax in [node for node in model.graph if kind(node) == "Softmax"]:
         guard = nan_guard(softmax)
         if guard and kind(only_reader(guard[-1].outputs[0])) == QUANTIZE:
-            bounded = editor.append("Max", operand(softmax, 0), _LOWEST_SCORE)
+            bounded = editor.append("Max", operand(softmax, 0), LOWEST_SCORE)
             softmax.replace_input_with(0, bounded)
             redirect(list(guard[-1].outputs[0].uses()), softmax.outputs[0])
             model.graph.remove(guard, safe=True)
