@@ -1,10 +1,11 @@
 """Judging a model during and after its calibration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from calibrators.wording import as_lines
@@ -22,6 +23,7 @@ from quantkit.check.probing import evaluator_for
 from quantkit.check.readings import Evaluator
 from quantkit.check.violation import violation
 from quantkit.data.labels.labels import Labels
+from quantkit.data.sample_set import digest_of
 from quantkit.data.samples import SampleSet
 from quantkit.errors import QuantkitError
 from quantkit.graph.edit import name_of
@@ -29,7 +31,7 @@ from quantkit.graph.outputs.heads import heads
 from quantkit.graph.shapes import Shapes
 from quantkit.observe.padding import TokenMask, mask_of
 from quantkit.observe.session import OnnxRunner
-from quantkit.runner import Runner
+from quantkit.runner import Runner, Tensors
 
 _SEARCH_SAMPLES = 512
 _FP16_SAMPLES = 4
@@ -149,7 +151,7 @@ class Validator:
         quantized: ir.Model | None = None,
     ) -> list[str]:
         """The nodes of this float model that must stay FP32; see `precise_nodes`."""
-        exact, some = self._runner(model), _spread(self.calibration, _FP16_SAMPLES)
+        exact, some = _Remembering(self._runner(model)), _spread(self.calibration, _FP16_SAMPLES)
         try:
             return precise_nodes(
                 model,
@@ -222,6 +224,19 @@ class Validator:
 
     def _runner(self, candidate: ir.Model) -> OnnxRunner:
         return OnnxRunner(candidate, "the quantized model", self.device)
+
+
+class _Remembering:
+    """A `Runner` for a few samples that many trials compare with. It runs each batch once."""
+
+    def __init__(self, runner: OnnxRunner) -> None:
+        self.inputs, self.outputs = runner.inputs, runner.outputs
+        self._runner, self._results = runner, dict[bytes, Tensors]()
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
+        if (key := digest_of(feed.values())) not in self._results:
+            self._results[key] = self._runner.run(feed)
+        return self._results[key]
 
 
 def _spread(samples: SampleSet, count: int) -> SampleSet:

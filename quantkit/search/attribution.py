@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -38,23 +38,36 @@ def kernel_times(
     written: ir.Model,
     layers: Sequence[Layer],
     times: Mapping[str, float],
+    known: Collection[int] = (),
 ) -> list[float]:
     """The measured ms of each predicted kernel, in order. One that TensorRT did without has 0.
 
     `written` is the model that the engine was built from. Where one layer did the work of several
-    kernels, they share its time by their `weights`.
+    kernels, they share its time by their `weights`, the expected ms. `known` has the indices of
+    those whose weight was measured in an earlier engine.
     """
     finder, shares = _Finder(predicted, written), [weight + 1e-12 for weight in weights]
     found = {layer.name: finder.kernels_of(layer) for layer in layers}
-    every = set(range(len(shares)))
-    # Myelin's layers on 8.5 name no nodes. They do what no other layer does.
-    rest = every.difference(*found.values()) or every
     result = [0.0] * len(shares)
-    for name, ms in times.items():
-        chosen = found.get(name) or rest
+
+    def share(ms: float, chosen: Collection[int]) -> None:
         total = sum(shares[index] for index in chosen)
         for index in chosen:
             result[index] += ms * shares[index] / total
+
+    for name, ms in times.items():
+        share(ms, found.get(name, ()))
+    # Myelin's layers on 8.5 name no nodes. They do what no other layer does, and a change in their
+    # time is down to the kernels that are new.
+    every = set(range(len(shares)))
+    rest = every.difference(*found.values()) or every
+    ms = sum(ms for name, ms in times.items() if not found.get(name))
+    old = rest.intersection(known)
+    old_ms = sum(shares[index] for index in old)
+    if old == rest or old_ms >= ms:
+        old, old_ms = set(), 0
+    share(old_ms, old)
+    share(ms - old_ms, rest - old)
     return result
 
 

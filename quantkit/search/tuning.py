@@ -11,6 +11,7 @@ from quantkit.platforms.measured import MeasuredCosts, Timed
 
 MOST_BUILDS = 6
 FP16, ESTIMATED, CORRECTED, EXPLORING = "fp16", "estimated", "corrected", "exploring"
+REWRITTEN = "rewritten"
 _NOISE = 0.01  # two builds of one model differ by this share, however well each is timed
 _LEAST_GAIN = 0.015  # of the best engine's time, that a plan must promise to be worth a build
 # An exploring plan takes untimed kernels to cost this share of their estimate.
@@ -87,6 +88,8 @@ def _proposals(trials: Sequence[Trial], planner: Planner[P]) -> Iterator[tuple[s
         plan = planner.choose(priced, _sensitivity_limit(trials))
         if sum(priced.ms(x, batch) for x in plan.kernels) < (1 - gain) * to_beat:
             yield name, plan
+    if best and not best.sensitivity:  # INT8 did not pay, but the rewrites alone may
+        yield REWRITTEN, planner.choose(start, 0)
 
 
 def measured_costs(trials: Sequence[Trial], start: Costs, batch: int) -> MeasuredCosts:

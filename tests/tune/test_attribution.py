@@ -77,3 +77,15 @@ def test_the_layers_of_tensorrt_rtx_find_their_kernels(trt, tmp_path, capfd):
 
 def tensors(text):
     return tuple(map(Tensor, re.findall(r"Name: ([^,]*), Dim", text)))
+
+
+@pytest.mark.parametrize("ms", [300, 11])
+def test_a_change_in_myelin_s_time_goes_to_the_kernels_that_are_new(ms):
+    chosen, layer = plan("fp16"), Layer("{ForeignNode[make_stem_in...make_y]}", "Myelin")
+    count, written = len(chosen.kernels), chosen.context.model
+    weights, known = [1.0] * count, range(1, count)
+    found = kernel_times(chosen.blocks, weights, written, [layer], {layer.name: ms}, known)
+    if ms > count:
+        assert found == pytest.approx([ms - count + 1] + [1] * (count - 1))
+    else:  # the known kernels alone would take longer
+        assert found == pytest.approx([ms / count] * count)

@@ -22,7 +22,7 @@ from quantkit.errors import QuantkitError
 from quantkit.isolated import Process, isolated
 from quantkit.runner import Tensors, TensorSpec
 from quantkit.search.attribution import kernel_times, without_overhead
-from quantkit.search.tuning import MOST_BUILDS, Trial
+from quantkit.search.tuning import MOST_BUILDS, Trial, measured_costs
 
 # Without a target, an engine may have this multiple of its simulation's error, or this share of
 # its outputs' variance. The search has held the simulation to the error budget.
@@ -57,8 +57,9 @@ class Bench:
         except QuantkitError as error:
             self.folder.engine(plan.key).unlink(missing_ok=True)
             return [*earlier, replace(trial, failure=str(error), details=_described(calibration))]
-        trial = _with_layers(replace(trials[-1], details=details), plan, calibration, profile)
-        return [*trials[:-1], _judged(trial, validation, calibration)]
+        *earlier, trial = trials
+        trial = _with_layers(replace(trial, details=details), earlier, plan, calibration, profile)
+        return [*earlier, _judged(trial, validation, calibration)]
 
     def timed_again(self, trials: Sequence[Trial]) -> list[Trial]:
         """Those of an earlier run; none if their engines no longer run."""
@@ -130,14 +131,18 @@ def _described(calibration: Calibration) -> dict[str, Any]:
     }
 
 
-def _with_layers(trial: Trial, plan: Candidate, calibration: Calibration, profile: Any) -> Trial:
+def _with_layers(
+    trial: Trial, earlier: Sequence[Trial], plan: Candidate, calibration: Calibration, profile: Any
+) -> Trial:
     layers = [
         Layer(**x | {end: tuple(Tensor(**y) for y in x[end]) for end in ("inputs", "outputs")})
         for x in profile["layers"]
     ]
     times, c = without_overhead(profile["times"], trial.ms), plan.context
-    expected = [c.platform.costs.ms(kernel, c.batch) for kernel in plan.kernels]
-    measured = kernel_times(plan.blocks, expected, calibration.model, layers, times)
+    costs = measured_costs(earlier, c.platform.costs, c.batch)
+    expected = [costs.ms(kernel, c.batch) for kernel in plan.kernels]
+    known = [index for index, kernel in enumerate(plan.kernels) if costs.knows(kernel)]
+    measured = kernel_times(plan.blocks, expected, calibration.model, layers, times, known)
     rows = [asdict(layer) for layer in timed_layers(times, Dump(layers, []))]
     kernels = list(zip(plan.kernels, measured, strict=True))
     return replace(trial, kernels=kernels, details=trial.details | {"layers": rows})
