@@ -1,11 +1,13 @@
 """Which plans `tune` builds, on a GPU that the cost model describes, and which engine wins."""
 
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from quantkit.platforms.cost import H100
-from quantkit.search.tuning import Trial, winner
+from quantkit.search.tuning import Trial, next_plan, winner
 from tests.tune.plans import planner, searched, total, wrong
 
 
@@ -26,6 +28,18 @@ def test_after_a_plan_that_is_not_accurate_the_next_have_less_error():
     trials = searched(planner(H100), H100, lambda plan: plan.sensitivity < 0.9 * first)
     assert not trials[1].accurate and all(x.sensitivity < first for x in trials[2:])
     assert winner(trials).ms < trials[0].ms
+
+
+def test_where_int8_did_not_pay_the_rewrites_are_tried_alone():
+    def plan(key):
+        return SimpleNamespace(key=key, kernels=[])
+
+    choices = SimpleNamespace(fp16=plan("fp16"), costs=H100, batch=1)
+    choices.choose = lambda costs, limit: plan("estimated" if limit else "no quantizers")
+    fp16 = replace(trial("fp16", 1.0), sensitivity=0)
+    name, chosen = next_plan([fp16, trial("estimated", 1.2)], choices)
+    assert (name, chosen.key) == ("rewritten", "no quantizers")
+    assert next_plan([fp16, trial("estimated", 0.8)], choices) is None
 
 
 def trial(name, *rounds, loss=1.0, accurate=True):
