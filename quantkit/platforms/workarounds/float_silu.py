@@ -19,10 +19,8 @@ def add_after_float_silu(model: ir.Model) -> None:
         return
     editor = Editor(model)
     for conv in [node for node in model.graph if kind(node) == "Conv"]:
-        weight, (activation, result) = (
-            constant_of(conv.inputs[1]),
-            activation_after(conv.outputs[0]),
-        )
+        weight = constant_of(conv.inputs[1])
+        activation, result = activation_after(conv.outputs[0])
         if weight is None or not is_silu(activation):
             continue
         if attribute(conv, "group", 1) == 1 or QUANTIZE in map(kind, result.consumers()):
