@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -84,9 +84,6 @@ def along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return vector.reshape(shape).astype(np.float32)
 
 
-_E = TypeVar("_E", bound="Editor")
-
-
 class Editor(NodeBuilder[ir.Value]):
     """Changes a model in place. `op` adds nodes where `before` or `append` last pointed."""
 
@@ -125,7 +122,7 @@ class Editor(NodeBuilder[ir.Value]):
     def constant(self, array: np.ndarray) -> ir.Value:
         return self.initializer(f"{self._stem}/constant", array)
 
-    def before(self: _E, node: ir.Node) -> _E:
+    def before(self, node: ir.Node) -> "Editor":
         """Let `op` add its nodes before `node`, named after it."""
         assert node.graph is not None
         self._insert, self._stem = partial(node.graph.insert_before, node), name_of(node)

@@ -76,6 +76,14 @@ class Layer:
         return math.prod(self.weight.shape[2:])
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(attribute(self.node, "strides", [1] * (self.weight.ndim - 2)))
+
+    @property
+    def dilations(self) -> tuple[int, ...]:
+        return tuple(attribute(self.node, "dilations", [1] * (self.weight.ndim - 2)))
+
+    @property
     def reads_image(self) -> bool:
         return self.is_conv and self.in_channels <= IMAGE_CHANNELS
 

@@ -20,13 +20,11 @@ def patch_of(layer: Layer) -> Patch:
     tensor, node = name_of(layer.input), layer.node
     if node.op_type != "Conv" or (layer.taps == 1 and layer.sees_only_its_input):
         return Patch(tensor)
-    kernel = layer.weight.shape[2:]
-    ones = (1,) * len(kernel)
-    dilations = tuple(attribute(node, "dilations", ones))
+    kernel, dilations = layer.weight.shape[2:], layer.dilations
     pads = tuple(attribute(node, "pads", (0,) * 2 * len(kernel)))
     if attribute(node, "auto_pad", "").startswith("SAME"):  # near enough, whatever the stride
         pads = tuple(k // 2 * d for k, d in zip(kernel, dilations, strict=True)) * 2
-    return Patch(tensor, kernel, tuple(attribute(node, "strides", ones)), dilations, pads)
+    return Patch(tensor, kernel, layer.strides, dilations, pads)
 
 
 def samples_to_draw_from(layers: Sequence[Layer], shapes: Shapes) -> int:

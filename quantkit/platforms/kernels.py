@@ -303,7 +303,7 @@ def _patch_tile(layer: Layer, int8: bool) -> int:
 def _waste(layer: Layer, int8: bool) -> float:
     """The multiply-adds that a kernel does, in whole tiles, over those that are needed."""
     if layer.is_depthwise and not int8:  # that kernel is slower by its stride
-        return int(max(attribute(layer.node, "strides", [1])))
+        return max(layer.strides)
     if _family(layer) != "conv":
         return 1
     inputs, outputs = layer.in_channels // layer.groups, layer.out_channels // layer.groups

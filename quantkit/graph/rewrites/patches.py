@@ -33,10 +33,8 @@ def multiply_patches(editor: Rewriter, node: ir.Node) -> bool:
 
 
 def _embeds_patches(layer: Layer) -> bool:
-    kernel = list(layer.weight.shape[2:])
-    tiles = len(kernel) == 2 and list(attribute(layer.node, "strides", ())) == kernel
-    plain = layer.sees_only_its_input and set(attribute(layer.node, "dilations", [1])) == {1}
-    return tiles and plain and layer.reads_image and layer.has_large_kernel
+    tiles = layer.strides == layer.weight.shape[2:] and layer.dilations == (1, 1)
+    return tiles and layer.sees_only_its_input and layer.reads_image and layer.has_large_kernel
 
 
 def _as_tokens(features: ir.Value, shapes: Shapes) -> ir.Value | None:

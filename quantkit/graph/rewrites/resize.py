@@ -18,8 +18,8 @@ from quantkit.graph.shapes import Shapes
 
 def convolve_before_resize(editor: Rewriter, node: ir.Node) -> bool:
     shapes, joined, parts = editor.shapes, node.outputs[0], variables(node)
-    enlarged, layers = _enlarged_part(node, shapes), _per_pixel_readers(editor, joined)
-    if enlarged is None or not layers:
+    enlarged = _enlarged_part(node, shapes)
+    if enlarged is None or not (layers := _per_pixel_readers(editor, joined)):
         return False
     moved = np.concatenate([np.full(shapes.of(x)[1], x is enlarged) for x in parts])
     if sum(layer.out_channels for layer in layers) > moved.sum():
@@ -27,10 +27,12 @@ def convolve_before_resize(editor: Rewriter, node: ir.Node) -> bool:
     rest = [x for x in parts if x is not enlarged]
     set_inputs(node, rest)
     editor.set_channels(joined, (~moved).sum())
-    shares = _shares(editor.before(node), layers, enlarged, moved)
+    editor.before(node)
+    shares = _shares(editor, layers, enlarged, moved)
     for layer, share in zip(layers, shares, strict=True):
         result, source = layer.node.outputs[0], joined if len(rest) > 1 else rest[0]
-        other = editor.before(layer.node).derive(layer, source, layer.weight[:, ~moved], layer.bias)
+        editor.before(layer.node)
+        other = editor.derive(layer, source, layer.weight[:, ~moved], layer.bias)
         for term in (share, other):
             editor.set_channels(term, layer.out_channels, result)
         editor.replace(result, editor.op("Add", share, other))
@@ -47,7 +49,7 @@ def _enlarged_part(concat: ir.Node, shapes: Shapes) -> ir.Value | None:
 
 
 def _per_pixel_readers(editor: Rewriter, value: ir.Value) -> list[Layer]:
-    """None, unless all that read `value` are such convolutions."""
+    """The 1 by 1 convolutions that read `value`; empty if anything else reads it too."""
     layers = [x for x in map(editor.conv, value.consumers()) if x and _is_per_pixel(x)]
     return [] if value.is_graph_output() or len(layers) < len(value.consumers()) else layers
 
@@ -85,5 +87,4 @@ def _only_enlarges(value: ir.Value, shapes: Shapes) -> bool:
 
 
 def _is_per_pixel(layer: Layer) -> bool:
-    strided = set(attribute(layer.node, "strides", [1])) != {1}
-    return layer.taps == 1 and layer.sees_only_its_input and not strided
+    return layer.taps == 1 and layer.sees_only_its_input and set(layer.strides) == {1}

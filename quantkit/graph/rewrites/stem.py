@@ -59,10 +59,8 @@ def gather_focus(editor: Rewriter, node: ir.Node) -> bool:
 
 
 def _is_plain_stride_2(layer: Layer) -> bool:
-    node = layer.node
-    plain = set(attribute(node, "dilations", [1])) == {1}
-    plain &= attribute(node, "auto_pad", "NOTSET") == "NOTSET"
-    return plain and list(attribute(node, "strides", ())) == [2, 2]
+    padded_as_stated = attribute(layer.node, "auto_pad", "NOTSET") == "NOTSET"
+    return padded_as_stated and layer.strides == (2, 2) and layer.dilations == (1, 1)
 
 
 def _has_even_sides(editor: Rewriter, image: ir.Value) -> bool:
