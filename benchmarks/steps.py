@@ -37,7 +37,7 @@ VARIANTS = {
     "No factors": forbidding(group=None, extra_mul=False),
     "No offsets": forbidding(path=None, extra_add=False),
     "No shift by one number": pipeline.without(ALL_INT8, pipeline.shift_activations),
-    "No shrinking": pipeline.without(ALL_INT8, pipeline.shrink_channels),
+    "No refitting": pipeline.without(ALL_INT8, pipeline.refit_activations),
     "No GPTQ": pipeline.without(ALL_INT8, pipeline.round_weights),
     "No bias correction": pipeline.without(ALL_INT8, pipeline.correct_biases),
 }

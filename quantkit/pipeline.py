@@ -10,7 +10,12 @@ from dataclasses import replace
 from quantkit.scratch import release_memory
 from quantkit.stages.annotate import annotate, drop_unusable, import_scales
 from quantkit.stages.context import Context, Stage
-from quantkit.stages.equalize import equalize, find_constraints, shift_activations, shrink_channels
+from quantkit.stages.equalize import (
+    equalize,
+    find_constraints,
+    refit_activations,
+    shift_activations,
+)
 from quantkit.stages.estimate import estimate_speed
 from quantkit.stages.export import export
 from quantkit.stages.observe import drop_patches, observe, observe_importance, request_patches
@@ -31,7 +36,7 @@ DEFAULT: tuple[Stage, ...] = (
     mse_ranges,  # a range for each tensor that cannot be equalized
     equalize,  # a range, factors and offsets for each of the others
     shift_activations,  # so that SiLU and HardSwish use the negative codes too
-    shrink_channels,  # the largest, before such an activation, so that the others get finer steps
+    refit_activations,  # so that factors pass those before a depthwise layer
     round_weights,  # GPTQ
     correct_biases,  # take each layer's mean error out of its bias
     drop_patches,  # free their memory

@@ -17,6 +17,6 @@ def mean_error(
     """
     mean, some = patches.mean(axis=0), patches[:: len(patches) // _DRIFT_PATCHES or 1]
     drift = (inputs.simulate(some) - some).mean(axis=0)
-    if inputs.drift is not None:  # it leaves the padding as it is
-        drift += inputs.drift * some.any(axis=2).mean(axis=0)[:, None]
+    if inputs.refit and inputs.refit.drift is not None:  # it leaves the padding as it is
+        drift += inputs.refit.drift * some.any(axis=2).mean(axis=0)[:, None]
     return (responses(matrix, mean[None]) - responses(rounded, (mean + drift)[None]))[0]

@@ -72,4 +72,6 @@ def rounding_noise(
     importance: Mapping[str, Importance], params: Mapping[str, QuantParams]
 ) -> dict[str, np.ndarray]:
     """For each channel of each tensor in both, the error at the outputs from rounding it."""
-    return {t: x.noise(params[t].steps / 12**0.5) for t, x in importance.items() if t in params}
+    return {
+        t: x.noise(abs(params[t].steps) / 12**0.5) for t, x in importance.items() if t in params
+    }

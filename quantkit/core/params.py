@@ -10,6 +10,16 @@ from quantkit.core.spec import QuantSpec
 
 
 @dataclass(frozen=True)
+class Refit:
+    """How factors pass an activation: its input, the tensor `at`, gets a line for each channel."""
+
+    at: str
+    slopes: np.ndarray
+    intercepts: np.ndarray
+    drift: np.ndarray | None = None  # the mean change in each channel that comes of it
+
+
+@dataclass(frozen=True)
 class QuantParams:
     """The values that a tensor can take: `offsets + factors * scale * code`.
 
@@ -23,10 +33,7 @@ class QuantParams:
     offsets: np.ndarray | None = None
     axis: int = -1  # of an activation's channels
     codes: np.ndarray | None = None  # a weight's stored values
-    # Where channels are shrunk: the activation's input, which the factors divide instead, and the
-    # mean change in each channel that comes of that.
-    shrunk_at: str | None = None
-    drift: np.ndarray | None = None
+    refit: Refit | None = None
 
     @property
     def steps(self) -> np.ndarray:

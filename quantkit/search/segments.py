@@ -50,13 +50,13 @@ class Segments:
             for value in variables(node)
         } | {name_of(value): len(self._nodes) for value in kept}
         self._made_at = {name_of(x): i for i, node in enumerate(self._nodes) for x in node.outputs}
-        # The two ends of each shrunk activation, with its tensor and their factors.
-        self._scaled: dict[str, tuple[str, np.ndarray]] = {}
+        # The two ends of each refitted activation, with its tensor and the ops that they get.
+        self._refitted: dict[str, tuple[str, dict[str, np.ndarray]]] = {}
         for tensor in self._made_at.keys() & quantizers.keys():
             x = params.activations[tensor]
-            if x.shrunk_at and x.shrunk_at in self._made_at and x.factors is not None:
-                factors = along(x.factors, x.axis, len(shapes.dims[tensor]))
-                self._scaled |= {x.shrunk_at: (tensor, 1 / factors), tensor: (tensor, factors)}
+            if x.refit and x.refit.at in self._made_at and x.factors is not None:
+                line = {"Mul": x.refit.slopes, "Add": x.refit.intercepts}
+                self._refitted |= {x.refit.at: (tensor, line), tensor: (tensor, {"Mul": x.factors})}
         self._starts = [*self._cuts(most), len(self._nodes)]
         self.indices = range(len(self._starts) - 1)
         self._reads = {site: tensor for tensor, x in quantizers.items() for site in x.sites}
@@ -91,7 +91,7 @@ class Segments:
     def touched_by(self, tensors: Collection[str]) -> list[int]:
         readers = (name for tensor in tensors for name in self._quantizers[tensor].readers)
         places = [self._place[name] for name in readers if name in self._place]
-        places += [self._made_at[x] for x, (tensor, _) in self._scaled.items() if tensor in tensors]
+        places += [self._made_at[x] for x, (own, _) in self._refitted.items() if own in tensors]
         return sorted({bisect.bisect(self._starts, place) - 1 for place in places})
 
     def running(self, indices: range) -> Callable[[Tensors], Tensors]:
@@ -151,7 +151,7 @@ class Segments:
                 self._add_layer(subgraph, Layer(node), inputs, switch(tensors[min(tensors)]))
             else:
                 subgraph.copy(node, inputs)
-            self._add_shrinking(subgraph, node, reads.values(), switch)
+            self._add_refit(subgraph, node, reads.values(), switch)
         subgraph.add_outputs(name for name in made if self._last_read.get(name, -1) >= end)
         return Session(subgraph, "the model", self._device, arena=False)  # there are many of them
 
@@ -170,17 +170,19 @@ class Segments:
         change = along(params.bias - layer.bias, layer.channel_axis, layer.weight.ndim)
         _change(subgraph, name_of(layer.node.outputs[0]), "Add", on, 0 * change, change)
 
-    def _add_shrinking(
+    def _add_refit(
         self,
         subgraph: Subgraph,
         node: ir.Node,
         tensors: Collection[str],
         switch: Callable[[str], str],
     ) -> None:
-        """Rescale the node's result, if it is at either end of a shrunk activation."""
-        tensor, factors = self._scaled.get(result := name_of(node.outputs[0]), ("", None))
-        if factors is not None and tensor in tensors:
-            _change(subgraph, result, "Mul", switch(tensor), np.ones_like(factors), factors)
+        """Rescale the node's result, if it is at either end of a refitted activation."""
+        tensor, ops = self._refitted.get(result := name_of(node.outputs[0]), ("", {}))
+        for op, values in ops.items() if tensor in tensors else ():
+            changed = along(values, 1, len(self._shapes.dims[tensor]))
+            plain = np.full_like(changed, op == "Mul")
+            _change(subgraph, result, op, switch(tensor), plain, changed)
 
     def _simulate(self, subgraph: Subgraph, tensor: str) -> str:
         params = self._params.activations[tensor]
@@ -207,7 +209,7 @@ def _change(subgraph: Subgraph, result: str, op: str, on: str, *operands: np.nda
     """Put a node's `result` through `op`, with either of the two `operands`."""
     nodes = subgraph.proto.graph.node
     writer = next(node for node in reversed(nodes) if result in node.output)
-    writer.output[0] = before = f"{result}/quantkit/{op}"
+    writer.output[0] = before = f"{result}/quantkit/{len(nodes)}"
     subgraph.op(op, before, _either(subgraph, on, *operands))
     nodes[-1].output[0] = result
 

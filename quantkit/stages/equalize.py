@@ -6,14 +6,14 @@ from dataclasses import replace
 from quantkit.algorithms.equalization import Evidence, choose_params, choose_shared_range
 from quantkit.algorithms.float_equalization import choose_float_params
 from quantkit.algorithms.products import responses
+from quantkit.algorithms.refit import choose_refit
 from quantkit.algorithms.shift import choose_shifts
-from quantkit.algorithms.shrink import choose_shrinking
 from quantkit.core.constraints import Constraints
 from quantkit.core.importance import rounding_noise
 from quantkit.core.params import ModelParams, QuantParams
 from quantkit.graph.edit import Editor, name_of
 from quantkit.graph.equalize.constraints import constraints_of
-from quantkit.graph.equalize.shrinkable import shrinkable
+from quantkit.graph.equalize.refittable import refittable
 from quantkit.graph.equalize.spans import shiftable_spans
 from quantkit.graph.layers import Layer
 from quantkit.observe.patches import VARIANCE_VALUES, patch_of
@@ -70,19 +70,18 @@ def shift_activations(context: Context) -> Context:
     return replace(c, params=c.params | ModelParams(activations), constraints=constraints)
 
 
-def shrink_channels(context: Context) -> Context:
+def refit_activations(context: Context) -> Context:
     """Give factors to the activations that are left without, at the price of a small error."""
     c, evidence = context, _evidence(context)
-    found = shrinkable(c.model, c.plan)
+    found = refittable(c.model, c.plan)
 
     def choose(tensor: str) -> QuantParams | None:
         writer, nodes, _ = found[tensor]
         (patches,) = c.statistics.patches[patch_of(writer)]
-        some = patches[:: len(patches) // VARIANCE_VALUES or 1]
-        inputs = responses(writer.matrix, some) + writer.bias
+        inputs = responses(writer.matrix, patches) + writer.bias
         present, activation = c.params.activations[tensor], elementwise(c.model, nodes)
-        params = choose_shrinking(evidence([tensor])[tensor], present, inputs, activation)
-        return params and replace(params, shrunk_at=name_of(writer.node.outputs[0]))
+        at = name_of(writer.node.outputs[0])
+        return choose_refit(evidence([tensor])[tensor], present, inputs, activation, at)
 
     tensors = [
         tensor
@@ -91,10 +90,10 @@ def shrink_channels(context: Context) -> Context:
         and c.params.activations[tensor].is_plain
         and patch_of(x.writer) in c.statistics.patches
     ]
-    results = zip(tensors, map_numeric(choose, tensors, "Shrinking channels"), strict=True)
-    shrunk = {tensor: params for tensor, params in results if params}
-    constraints = {**c.constraints, **{x: Constraints(1, found[x].group) for x in shrunk}}
-    return replace(c, params=c.params | ModelParams(shrunk), constraints=constraints)
+    results = zip(tensors, map_numeric(choose, tensors, "Refitting activations"), strict=True)
+    refitted = {tensor: params for tensor, params in results if params}
+    constraints = {**c.constraints, **{x: Constraints(1, found[x].group) for x in refitted}}
+    return replace(c, params=c.params | ModelParams(refitted), constraints=constraints)
 
 
 def _is_untouched(context: Context, tensor: str) -> bool:

@@ -30,7 +30,7 @@ X = normal(9, WIDTH, 4, 4, seed=1)
 def context_of(seed):
     """Just before the search. For TensorRT-RTX, equalization may add ops after activations."""
     stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.select)]
-    stages = pipeline.without(stages, pipeline.shrink_channels)  # the one step that is not exact
+    stages = pipeline.without(stages, pipeline.refit_activations)  # the one step that is not exact
     platform = ("tensorrt", "rtx", "dla", "rtx", "tensorrt8")[seed % 5]
     return run_stages(stages, random_model(seed), normal(8, WIDTH, 4, 4), platform=platform)
 

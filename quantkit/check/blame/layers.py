@@ -71,5 +71,5 @@ def layer_errors(
 def _range(x: QuantParams) -> tuple[float, float] | tuple[None, None]:
     if x.spec == FLOAT:
         return None, None
-    low, high = (x.centres + code * x.steps for code in (x.spec.lowest, x.spec.highest))
-    return float(low.min()), float(high.max())
+    ends = [x.centres + code * x.steps for code in (x.spec.lowest, x.spec.highest)]
+    return float(np.min(ends)), float(np.max(ends))

@@ -76,7 +76,7 @@ def _activation(value: ir.Value | None, rewrites: Rewrites) -> QuantParams | Non
     spec, scale = params.spec, params.scale.item()
     if rewrite := rewrites.tensors.get(name_of(quantize.inputs[0])):
         params = QuantParams(spec, scale, rewrite.factors, rewrite.offsets, rewrite.axis)
-        return replace(params, shrunk_at=rewrite.shrunk_at)
+        return replace(params, refit=rewrite.refit)
     return QuantParams(spec, scale, offsets=params.centres.astype(np.float32).ravel())
 
 

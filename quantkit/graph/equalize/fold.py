@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.constraints import Constraints, ScaleGroup, ShiftPath
-from quantkit.core.params import ModelParams, QuantParams
+from quantkit.core.params import ModelParams, QuantParams, Refit
 from quantkit.core.plan import Quantizer, QuantPlan
 from quantkit.graph.edit import (
     Editor,
@@ -54,13 +54,13 @@ def fold(
         quantizers[name], scales[quantizer] = quantizer, x.scale
         if not x.is_plain:
             rank, top = len(shapes.dims[tensor]), folder.ceilings.get(tensor)
-            fields = tensor, x.factors, x.offsets, x.axis, rank, top, x.shrunk_at
-            record.tensors[name] = TensorRewrite(*fields)
+            rewrite = TensorRewrite(tensor, x.factors, x.offsets, x.axis, rank, top)
+            record.tensors[name] = rewrite.with_refit(x.refit)
     for planned in rounded:
         assert planned.weight is not None
         name, gain = planned.name, folder.gains.get(planned.name, np.ones(1, np.float32))
         rows = params.layers[name].weight.scale.reshape(len(params.layers[name].bias), -1)
-        scales[planned.weight] = rows / gain[:, None]
+        scales[planned.weight] = rows / abs(gain[:, None])
         added = Layer(editor.nodes[name]).bias * gain - params.layers[name].bias
         record.layers[name] = LayerRewrite(gain, added)
     if record.tensors or record.layers:
@@ -115,6 +115,8 @@ class _Folder:
             return
         self._scaled.add(id(group))
         self._divide(group, factors)
+        if params.refit:
+            self._refit(params.refit)
         for name in sorted(group.multiplied):
             inverse = along(1 / factors, group.axis, len(self.shapes.dims[name]))
             self.editor.interpose("Mul", self.editor.values[name], inverse)
@@ -139,6 +141,13 @@ class _Folder:
             node, change = editor.nodes[name], along(factors**exponent, 0, trailing + 1)
             if (values := constant_input(node, index)) is not None:
                 editor.set_constant(node, index, values * change)
+
+    def _refit(self, refit: Refit) -> None:
+        layer = layer_of(self.editor.values[refit.at].producer())
+        assert layer is not None
+        self.gains[layer.name] = 1 / refit.slopes
+        layer.set_weight(self.editor, layer.scaled(layer.weight, outputs=refit.slopes))
+        layer.set_bias(self.editor, layer.bias * refit.slopes + refit.intercepts)
 
     def add_ops(self, tensor: str, params: QuantParams, constraints: Constraints) -> None:
         editor, value = self.editor, self.source(tensor)

@@ -2,12 +2,13 @@
 
 import base64
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.core.params import Refit
 from quantkit.errors import QuantkitError
 from quantkit.graph import metadata
 
@@ -24,7 +25,23 @@ class TensorRewrite:
     axis: int
     rank: int
     ceiling: float | None  # set where Q's saturation stands in for a ReLU with this top
-    shrunk_at: str | None = None  # set where the factors divide this input of an activation
+    # The fields of its `Refit`, if it has one. Without a line, the factors divide that tensor.
+    shrunk_at: str | None = None
+    slopes: np.ndarray | None = None
+    intercepts: np.ndarray | None = None
+
+    def with_refit(self, refit: Refit | None) -> "TensorRewrite":
+        if refit is None:
+            return self
+        return replace(self, shrunk_at=refit.at, slopes=refit.slopes, intercepts=refit.intercepts)
+
+    @property
+    def refit(self) -> Refit | None:
+        if self.shrunk_at is None or self.factors is None:
+            return None
+        if self.slopes is None or self.intercepts is None:
+            return Refit(self.shrunk_at, 1 / self.factors, np.zeros_like(self.factors))
+        return Refit(self.shrunk_at, self.slopes, self.intercepts)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
-"""Large channels are divided before their SiLU or HardSwish, where a depthwise layer reads it."""
+"""Factors pass a SiLU or HardSwish that a depthwise layer reads, with the layer before refitted."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from quantkit import pipeline
 from quantkit.algorithms.products import responses
 from quantkit.check.blame.node_matching import recover
 from quantkit.graph.edit import Editor
 from quantkit.graph.layers import Layer
-from quantkit.graph.qdq.record import Rewrites
+from quantkit.graph.qdq.record import Rewrites, TensorRewrite
 from quantkit.search.segments import Segments
 from quantkit.stages.export import quantized_model
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
@@ -40,7 +41,21 @@ def inverted(activation="SiLU", groups=32, second_reader=False):
     )
 
 
-def shrunk(result):
+def narrow(centre):
+    """Four channels hardly move from `centre` before the activation, and matter most."""
+    gains = np.float32([0.05] * 4 + [3] * 28).reshape(-1, 1, 1, 1)
+    return model(
+        f"""(float[N,16,8,8] x) => (float[N,32,6,6] y) {{
+            wide = Conv(x, a, b)  {ACTIVATIONS["SiLU"]}
+            y = Conv<group=32>(active, c)
+        }}""",
+        a=weight(32, 16, 1, 1) * gains,
+        b=np.float32([centre] * 4 + [0] * 28),
+        c=np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]]) / gains,
+    )
+
+
+def refitted(result):
     return {x.original: x for x in Rewrites.of(result.model).tensors.values() if x.shrunk_at}
 
 
@@ -48,10 +63,10 @@ def shrunk(result):
 def test_it_cuts_the_error_and_adds_no_op(activation, build):  # noqa: F811
     proto = inverted(activation)
     result = calibrate(proto, X, without=SEARCH)
-    plain = calibrate(proto, X, without=(*SEARCH, pipeline.shrink_channels))
+    plain = calibrate(proto, X, without=(*SEARCH, pipeline.refit_activations))
     assert_plain_qdq(result.model)
-    factors = shrunk(result)["active"].factors
-    assert factors[:4].min() > 3 and np.median(factors[4:]) == 1
+    factors = refitted(result)["active"].factors
+    assert factors[:4].min() > 3 * np.median(factors[4:])
     after, before = (
         error(run(x.model, x=NEW)["y"], run(proto, x=NEW)["y"]) for x in (result, plain)
     )
@@ -60,25 +75,54 @@ def test_it_cuts_the_error_and_adds_no_op(activation, build):  # noqa: F811
     build(as_proto(result.model))
 
 
+@pytest.mark.parametrize("centre", [-3, -0.5, 0.4, 1.5])
+def test_a_narrow_channel_is_spread_over_more_codes(centre):
+    proto = narrow(centre)
+    result = calibrate(proto, X, without=SEARCH)
+    plain = calibrate(proto, X, without=(*SEARCH, pipeline.refit_activations))
+    factors = refitted(result)["active"].factors[:4]
+    assert (abs(factors) < 0.3).all() and (np.sign(factors) == np.sign(centre)).all()
+    after, before = (
+        error(run(x.model, x=NEW)["y"], run(proto, x=NEW)["y"]) for x in (result, plain)
+    )
+    assert after < before / 2
+
+
+def test_a_dead_channel_gets_finite_weights():
+    proto = narrow(-0.5)
+    (weights,) = (x for x in proto.graph.initializer if x.name == "a")
+    values = numpy_helper.to_array(weights).copy()
+    values[[0, 9]] = 0
+    weights.CopyFrom(numpy_helper.from_array(values, "a"))
+    result = calibrate(proto, X, without=SEARCH)
+    assert error(run(result.model, x=NEW)["y"], run(proto, x=NEW)["y"]) < 0.05
+
+
+def test_a_record_without_a_line_divides_by_the_factors():
+    refit = TensorRewrite("active", np.float32([1, 4]), None, 1, 4, None, "wide").refit
+    assert (refit.at, list(refit.slopes), list(refit.intercepts)) == ("wide", [1, 0.25], [0, 0])
+
+
 @pytest.mark.parametrize("options", [{"groups": 1}, {"second_reader": True}])
 def test_a_dense_layer_or_a_float_reader_rules_it_out(options):
-    assert not shrunk(calibrate(inverted(**options), X, without=SEARCH))
+    assert not refitted(calibrate(inverted(**options), X, without=SEARCH))
 
 
-def fitted():
+def fitted(proto):
     stages = pipeline.DEFAULT[: pipeline.DEFAULT.index(pipeline.select)]
-    return run_stages(stages, inverted(), X)
+    return run_stages(stages, proto, X)
 
 
-def test_a_tensor_that_stays_float_is_not_shrunk():
-    context = fitted()
+def test_a_tensor_that_stays_float_is_not_refitted():
+    context = fitted(inverted())
     written = quantized_model(replace(context, plan=context.plan.with_float(["x", "active"])))[0]
     assert error(run(written, x=NEW)["y"], run(inverted(), x=NEW)["y"]) < 1e-6
 
 
 @pytest.mark.parametrize("tensors", [["active"], ["x"], ["x", "active"]])
-def test_the_search_and_blame_simulate_what_is_written(tensors):
-    c = fitted()
+@pytest.mark.parametrize("proto", [inverted(), narrow(-0.5)], ids=["large", "turned"])
+def test_the_search_and_blame_simulate_what_is_written(proto, tensors):
+    c = fitted(proto)
     plan = c.plan.with_float(c.plan.quantizers.keys() - set(tensors))
     written = quantized_model(replace(c, plan=plan))[0]
     expected = run(written, x=NEW)["y"]

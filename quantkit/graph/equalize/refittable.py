@@ -1,7 +1,6 @@
 """Where factors can pass through a SiLU or HardSwish: from a convolution to a depthwise one.
 
-A dense layer would add up the small changes of all channels, which have the same sign. Before a
-detector's head, that made the error five times as large.
+A dense layer would add up the small changes of all its input's channels, and gains nothing.
 """
 
 from typing import NamedTuple
@@ -16,13 +15,13 @@ from quantkit.graph.layers import Layer, layer_of
 from quantkit.graph.patterns import activation_after, ends_curved
 
 
-class Shrinkable(NamedTuple):
+class Refittable(NamedTuple):
     writer: Layer
     activation: list[ir.Node]  # from the writer's result to the quantized tensor
-    group: ScaleGroup
+    group: ScaleGroup  # without the writer, which gets a `Refit` and no factors
 
 
-def shrinkable(model: ir.Model, plan: QuantPlan) -> dict[str, Shrinkable]:
+def refittable(model: ir.Model, plan: QuantPlan) -> dict[str, Refittable]:
     """By the name of the quantized tensor."""
     found = {}
     for writer in filter(None, map(layer_of, model.graph)):
@@ -34,6 +33,6 @@ def shrinkable(model: ir.Model, plan: QuantPlan) -> dict[str, Shrinkable]:
         alone = tensor in plan.quantizers and not plan.quantizers[tensor].group
         absorbed = all(x and x.is_depthwise for x in map(layer_of, readers))
         if alone and absorbed and ends_curved(result) and only_quantized_reads(result, plan):
-            group = ScaleGroup(1, {tensor}, {writer.name: 0}, set(map(name_of, readers)))
-            found[tensor] = Shrinkable(writer, nodes, group)
+            group = ScaleGroup(1, {tensor}, readers=set(map(name_of, readers)))
+            found[tensor] = Refittable(writer, nodes, group)
     return found
