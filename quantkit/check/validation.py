@@ -38,7 +38,7 @@ _FP16_SAMPLES = 4
 # Without a target, the error that few would notice, in the units of each measure.
 _KL_BUDGET = 0.02
 _NEXT_TOKEN_BUDGET = 0.01  # KL too: perplexity rises by about 1%
-_DETECTION_BUDGET = 0.006
+_DETECTION_BUDGET = 0.005
 _BUDGET = 0.005  # of the outputs' variance
 # Within those, hardly a layer could be INT4. Who asks for it accepts a loss that shows.
 _INT4_KL_BUDGET, _INT4_BUDGET = 0.1, 0.025
