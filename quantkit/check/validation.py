@@ -36,7 +36,7 @@ from quantkit.runner import Runner, Tensors
 _SEARCH_SAMPLES = 512
 _FP16_SAMPLES = 4
 # Without a target, the error that few would notice, in the units of each measure.
-_KL_BUDGET = 0.02
+_KL_BUDGET = 0.017  # on the calibration samples; new ones then stay under about 0.02
 _NEXT_TOKEN_BUDGET = 0.01  # KL too: perplexity rises by about 1%
 _DETECTION_BUDGET = 0.005
 _BUDGET = 0.005  # of the outputs' variance

@@ -67,16 +67,27 @@ def sensitivities(
     members = [units[start : start + size] for start in range(0, len(units), size)]
     joined = [sum(some, ()) for some in members]
     groups = batches(len(samples), shapes.batch)
-    done = 0
+    errors, done = dict.fromkeys(joined, 0.0), 0
     for samples_share, units_share in _ROUNDS:
-        worst = sorted(joined, key=trials.error, reverse=True)
+        worst = sorted(joined, key=errors.__getitem__, reverse=True)
         worst = worst[: max(_FEWEST_TRIALS, int(len(joined) * units_share))]
         end = math.ceil(len(groups) * samples_share)
         for start in range(done, end, _AT_ONCE):
             trials.run(worst, groups[start : min(start + _AT_ONCE, end)])
-        done = end
-    shares = (trials.error(x) / len(some) for x, some in zip(joined, members, strict=True))
+        errors, done = updated(errors, {unit: trials.error(unit) for unit in worst}), end
+    shares = (errors[x] / len(some) for x, some in zip(joined, members, strict=True))
     return {unit: share for share, some in zip(shares, members, strict=True) for unit in some}
+
+
+def updated(errors: Mapping[Unit, float], retried: Mapping[Unit, float]) -> dict[Unit, float]:
+    """`errors`, after some units were tried on more samples. The others change as those did.
+
+    One sample can be ten times as sensitive as the next, to every tensor. Without this, the
+    first few would decide how the many small errors weigh against the few large ones.
+    """
+    changes = [new / errors[unit] for unit, new in retried.items() if new > 0 < errors[unit]]
+    change = float(np.median(changes)) if changes else 1.0
+    return {unit: retried.get(unit, change * error) for unit, error in errors.items()}
 
 
 @dataclass

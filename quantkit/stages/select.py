@@ -20,7 +20,7 @@ _SAMPLES = 16  # for each quantizer's sensitivity
 _JOINT_SAMPLES = 32  # for the error of a whole plan; half as many if they are large
 _MANY_TOKENS, _FEWER = 64, 4  # with a result for so many tokens, so many times fewer samples do
 _MOST_ROUNDS = 5
-_HARMLESS = 0.5  # of the budget: a fastest plan with no more error is not searched from
+_HARMLESS = 0.6  # of the budget: a fastest plan with no more error is not searched from
 _TRUSTED = 0.25  # a plan whose summed sensitivities are under this share of the budget is not run
 _CLOSE = 0.85  # a plan that uses this much of the budget is not improved on
 # The cost model cannot tell engines this close apart, and INT8 wins such a tie. In a larger

@@ -19,6 +19,7 @@ from tests.engine.tiny import error, model, normal, run
 from tests.quantized import SEARCH, as_proto, assert_plain_qdq, calibrate, run_stages, weight
 
 X, NEW = normal(24, 16, 8, 8), normal(8, 16, 8, 8, seed=1)
+REFIT = pipeline.refit_activations
 ACTIVATIONS = {
     "SiLU": "gate = Sigmoid(wide)  active = Mul(wide, gate)",
     "HardSwish": "gate = HardSigmoid<alpha=0.16666667, beta=0.5>(wide)  active = Mul(wide, gate)",
@@ -63,7 +64,7 @@ def refitted(result):
 def test_it_cuts_the_error_and_adds_no_op(activation, build):  # noqa: F811
     proto = inverted(activation)
     result = calibrate(proto, X, without=SEARCH)
-    plain = calibrate(proto, X, without=(*SEARCH, pipeline.refit_activations))
+    plain = calibrate(proto, X, without=(*SEARCH, REFIT))
     assert_plain_qdq(result.model)
     factors = refitted(result)["active"].factors
     assert factors[:4].min() > 3 * np.median(factors[4:])
@@ -79,12 +80,27 @@ def test_it_cuts_the_error_and_adds_no_op(activation, build):  # noqa: F811
 def test_a_narrow_channel_is_spread_over_more_codes(centre):
     proto = narrow(centre)
     result = calibrate(proto, X, without=SEARCH)
-    plain = calibrate(proto, X, without=(*SEARCH, pipeline.refit_activations))
+    plain = calibrate(proto, X, without=(*SEARCH, REFIT))
     factors = refitted(result)["active"].factors[:4]
     assert (abs(factors) < 0.3).all() and (np.sign(factors) == np.sign(centre)).all()
     after, before = (
         error(run(x.model, x=NEW)["y"], run(proto, x=NEW)["y"]) for x in (result, plain)
     )
+    assert after < before / 2
+
+
+def test_a_convolution_of_one_axis_and_no_bias_is_refitted_too():
+    gains = np.float32([0.05] * 4 + [3] * 28).reshape(-1, 1, 1)
+    proto = model(
+        f"""(float[N,16,64] x) => (float[N,32,62] y) {{
+            wide = Conv(x, a)  {ACTIVATIONS["SiLU"]}  y = Conv<group=32>(active, c)
+        }}""",
+        a=abs(weight(32, 16, 1)) * gains,
+        c=np.float32([1, -2, 1]) / gains,
+    )
+    x, new = (3 + samples.reshape(-1, 16, 64) for samples in (X, NEW))
+    results = (calibrate(proto, x, without=(*SEARCH, *more)) for more in ([], [REFIT]))
+    after, before = (error(run(r.model, x=new)["y"], run(proto, x=new)["y"]) for r in results)
     assert after < before / 2
 
 

@@ -9,6 +9,7 @@ import quantkit as qk
 from quantkit import pipeline
 from quantkit.core.importance import rounding_noise
 from quantkit.core.plan import FOR_ACCURACY
+from quantkit.search.sensitivity import updated
 from quantkit.search.timings import predicted_kernels
 from tests.engine.conftest import build, tactic_sources, trt  # noqa: F401
 from tests.engine.tiny import cnn, images, model, normal, saved
@@ -184,6 +185,13 @@ def test_sensitivities_are_measured_only_if_the_fastest_plan_has_much_error(spik
     assert bool(context.sensitivity) == searched
     assert bool(context.plan.quantizers) or searched
     assert context.validation.passed
+
+
+def test_tensors_that_were_tried_on_few_samples_change_as_those_tried_on_more():
+    errors = {"a": 8.0, "b": 6.0, "c": 4.0, "small": 1.0, "harmless": 0.0}
+    retried = {"a": 4.0, "b": 3.0, "c": 40.0, "harmless": 0.1}  # the median change is a half
+    assert updated(errors, retried) == retried | {"small": 0.5}
+    assert updated(errors, {"harmless": 0.0}) == errors
 
 
 def test_the_gradients_alone_rank_tensors_much_as_their_sensitivities_do():
