@@ -34,11 +34,11 @@ def draw(axes, name, engines):
     others = (point for label, point in points.items() if label in OTHERS)
     axes.plot(*zip(*others, strict=True), "s", color="grey")
     for label, point in points.items():
-        axes.annotate(caption(label), point, (6, 4), textcoords="offset points", fontsize=8)
+        axes.annotate(caption(label), point, (-6, -6), textcoords="offset points", ha="right")
     axes.set(title=f"{name}, batch {batch}", xlabel="Speed over FP16", ylabel="Fidelity")
     if measure == "kl":
         axes.set(yscale="log", ylabel="KL", yinverted=True)
-    axes.margins(0.2, 0.1)
+    axes.margins(0.18, 0.1)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower left")
 

@@ -44,7 +44,7 @@ DEFAULT: tuple[Stage, ...] = (
     undo_useless_rewrites,  # if nothing is INT8
     estimate_speed,  # over the float model in FP16
     export,  # write Q/DQ
-    scale_large_norms,  # so that they need not be FP32, where that is slow
+    scale_large_norms,  # so that they are safe in FP16, where they cannot stay FP32
     record_samples,  # so that `check` knows what the model was fitted to
     keep_precision,  # what loses precision in FP16 stays FP32
     validate,  # compare with the float model, on held-out samples

@@ -38,7 +38,7 @@ def rewrite(context: Context) -> Context:
 
 
 def scale_large_norms(context: Context) -> Context:
-    """In the exported model, on a platform where keeping them FP32 would take further kernels."""
+    """In the exported model, on a platform that cannot keep them FP32."""
     c, model, unsafe = context, context.quantized, context.scales.fp32_nodes
     if c.platform.rules.norms_in_fp32 or model is None or not unsafe:
         return context

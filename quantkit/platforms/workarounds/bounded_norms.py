@@ -42,7 +42,7 @@ def scale_norms(
 ) -> list[str]:
     """Like `bound_norms`, with the `largest` magnitude of each tensor known. Returns `unsafe` anew.
 
-    A constant unit saves the search for each row's largest value, which is a kernel of its own.
+    The model is then safe whatever builds it, and needs no search for each row's largest value.
     """
     names = set(unsafe)
     fp32 = {node for node in model.graph if node.name in names}
