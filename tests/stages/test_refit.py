@@ -67,7 +67,7 @@ def test_it_cuts_the_error_and_adds_no_op(activation, build):  # noqa: F811
     plain = calibrate(proto, X, without=(*SEARCH, REFIT))
     assert_plain_qdq(result.model)
     factors = refitted(result)["active"].factors
-    assert factors[:4].min() > 3 * np.median(factors[4:])
+    assert factors[:4].min() > 3 and np.median(factors[4:]) == 1
     after, before = (
         error(run(x.model, x=NEW)["y"], run(proto, x=NEW)["y"]) for x in (result, plain)
     )
